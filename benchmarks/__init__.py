@@ -1,0 +1,1 @@
+"""Each module times one path beside its peers: `python -m benchmarks.sampling`."""

@@ -1,0 +1,42 @@
+"""The token path around a PyTorch sequence model: files to batches, logits to tokens."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from seqloom.errors import SeqloomError as SeqloomError
+    from seqloom.ingest.build import build as build
+    from seqloom.loading.loader import Loader as Loader
+    from seqloom.sampling.sampler import Sampler as Sampler
+    from seqloom.store.store import Store as Store
+    from seqloom.tasks.causal import Causal as Causal
+    from seqloom.text.sentencepiece_tokenizer import (
+        SentencePieceTokenizer as SentencePieceTokenizer,
+    )
+
+# Each name loads on first use, so that `import seqloom` brings in neither torch nor Numba.
+_HOMES = {
+    "Causal": "tasks.causal",
+    "Loader": "loading.loader",
+    "Sampler": "sampling.sampler",
+    "SentencePieceTokenizer": "text.sentencepiece_tokenizer",
+    "SeqloomError": "errors",
+    "Store": "store.store",
+    "build": "ingest.build",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name == "hf":
+        return import_module("seqloom.hf")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'seqloom' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"seqloom.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "hf"]

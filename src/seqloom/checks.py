@@ -1,0 +1,42 @@
+"""Checks of the options that callers pass, each with the message that a refusal needs."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import TypeVar
+
+from seqloom.errors import SeqloomError
+
+Choice = TypeVar("Choice")
+
+
+def whole_number(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> int:
+    """Return `value` as an int, or refuse it unless it is a whole number in the range."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise SeqloomError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    if int(value) > most:
+        raise SeqloomError(f"{name} must be at most {most:,}, got {value!r}.")
+    return int(value)
+
+
+def optional_number(name: str, value: object, least: int = 1, most: int = 2**63 - 1) -> int | None:
+    """Check `value` as `whole_number` does, and let None through."""
+    return None if value is None else whole_number(name, value, least, most)
+
+
+def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
+    """Return `value` as a float, or refuse it unless it is finite and in the closed range."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if least <= number <= most and math.isfinite(number):
+            return number
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    raise SeqloomError(f"{name} must be a number {bounds}, got {value!r}.")
+
+
+def one_of(name: str, value: object, choices: Sequence[Choice]) -> Choice:
+    """Return the choice that equals `value`, or refuse it with the choices listed."""
+    for choice in choices:
+        if isinstance(value, type(choice)) and value == choice:
+            return choice
+    raise SeqloomError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")

@@ -1,0 +1,24 @@
+"""The `seqloom` command. A command's file imports the library only once it runs."""
+
+import sys
+
+import typer
+
+from seqloom.errors import SeqloomError
+
+app = typer.Typer(
+    help="Tokenize files into a store, look inside it, and sample from models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    """Run the command line. A refusal is one message and exit status 1."""
+    try:
+        app()
+    except (SeqloomError, OSError) as error:
+        print(f"seqloom: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,8 @@
+"""The one exception that seqloom raises on purpose."""
+
+
+class SeqloomError(ValueError):
+    """A refusal of input, options or a damaged store.
+
+    The message names the place, the value and the way out.
+    """

@@ -1,0 +1,1 @@
+"""Trainer, generation and packing checks for transformers."""

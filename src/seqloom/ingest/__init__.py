@@ -1,0 +1,1 @@
+"""Sources to a store, on this machine or on Ray."""

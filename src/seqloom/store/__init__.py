@@ -1,0 +1,1 @@
+"""The format on disk: write, open, verify."""

@@ -1,0 +1,1 @@
+"""Rows to NumPy arrays that a model can train on."""

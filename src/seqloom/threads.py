@@ -1,0 +1,45 @@
+"""Threads for work that releases the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def core_count() -> int:
+    """Return how many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@cache
+def shared_pool() -> ThreadPoolExecutor:
+    """Return this process's pool for short jobs that never wait on one another."""
+    return ThreadPoolExecutor(core_count(), thread_name_prefix="seqloom")
+
+
+if hasattr(os, "register_at_fork"):  # a forked child inherits the pool without its threads
+    os.register_at_fork(after_in_child=shared_pool.cache_clear)
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int = 1, ahead: int = 2
+) -> Iterator[Result]:
+    """Yield `function(item)` in order, with at most `ahead` results made before they are due."""
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="seqloom")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
