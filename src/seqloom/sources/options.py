@@ -1,0 +1,84 @@
+"""How to read a source, and which of its columns."""
+
+import codecs
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from seqloom.checks import one_of
+from seqloom.errors import SeqloomError
+from seqloom.sources.blocks import Cells
+
+FORMATS = ("text", "csv", "tsv", "json", "jsonl", "parquet", "arrow")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a file's name and UTF-8 do not say. An impossible value raises SeqloomError.
+
+    `names` are the columns of a CSV or TSV file with no header. `split` makes a row of each
+    "line", "paragraph" or "file" of a text file.
+    """
+
+    format: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    names: Sequence[str] | None = None
+    split: str = "line"
+
+    def __post_init__(self) -> None:
+        one_of("split", self.split, ("line", "paragraph", "file"))
+        if self.format is not None:
+            one_of("format", self.format, FORMATS)
+        for name, check in (("delimiter", _delimiter), ("encoding", _encoding), ("names", _names)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(value))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns that a caller wants. Those in `optional` may be absent, and are then empty.
+
+    `kept_types` holds the Arrow types that delimited files' PLAIN columns are read as.
+    """
+
+    options: ReadOptions
+    wanted: Mapping[str, Cells] = field(default_factory=dict)
+    optional: frozenset[str] = frozenset()
+    kept_types: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def required(self) -> list[str]:
+        """The wanted columns that must be there."""
+        return [name for name in self.wanted if name not in self.optional]
+
+
+def _delimiter(value: object) -> str:
+    if value in ("\\t", "tab"):  # a shell makes a real tab hard to type
+        return "\t"
+    if not (isinstance(value, str) and len(value) == 1 and value.isascii()) or value in '"\r\n':
+        raise SeqloomError(
+            f"delimiter must be one ASCII character other than a quote or line end, got {value!r}."
+        )
+    return value
+
+
+def _encoding(value: Any) -> str | None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), value)  # unlike codecs.lookup, refuses "hex" and "zlib"
+        name = codecs.lookup(value).name
+    except (LookupError, TypeError, ValueError):
+        raise SeqloomError(
+            f'encoding must name a text encoding, such as "cp949" or "utf-16", got {value!r}.'
+        ) from None
+    return None if name in ("utf-8", "utf-8-sig") else name
+
+
+def _names(value: object) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, list | tuple) else ()
+    if not names or not all(isinstance(name, str) for name in names):
+        raise SeqloomError(f"names must be a list of column names, got {value!r}.")
+    if len(set(names)) < len(names):
+        raise SeqloomError(f"names must differ from one another, got {value!r}.")
+    return names
