@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
@@ -36,5 +37,18 @@ def _pointer(context: Any, address: Any) -> Any:
     return types.voidptr(address), generate
 
 
+def _prefetch(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        target = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(function, [target, word(0), word(3), word(1)])  # read, keep close, data
+
+    return types.void(address), generate
+
+
 # In a kernel, `numba.carray(pointer(address), count, dtype)` is the array at an integer address.
 pointer = intrinsic(_pointer)
+# In a kernel, `prefetch(address)` starts loading that cache line. Any address is safe.
+prefetch = intrinsic(_prefetch)
