@@ -1,0 +1,68 @@
+"""Rows of ids, as every encoder gives them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass
+class Encoded:
+    """The ids of a block of rows. Row r is `ids[offsets[r]:offsets[r + 1]]`."""
+
+    ids: NDArray[np.integer[Any]]
+    offsets: NDArray[np.int64]  # (rows + 1), from 0 to len(ids)
+    loss_mask: NDArray[np.bool_] | None = None  # like ids
+    bad: dict[int, str] = field(default_factory=dict)  # row -> cause; such rows are empty
+    spelled: NDArray[np.bool_] | None = None  # a row: it spells a special token that is no marker
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def row(self, index: int) -> NDArray[np.integer[Any]]:
+        """Return one row's ids."""
+        return self.ids[self.offsets[index] : self.offsets[index + 1]]
+
+    def rows_with(self, wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """Return the rows, ascending, that hold an id at which `wanted` (like ids) is true."""
+        return np.unique(np.searchsorted(self.offsets, np.flatnonzero(wanted), "right") - 1)
+
+
+def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
+    """Return the bounds of rows laid end to end.
+
+    lengths  3 2 4
+    offsets  0 3 5 9
+    """
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def from_rows(rows: Sequence[Sequence[int]]) -> Encoded:
+    """Flatten lists of ids."""
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Encoded(np.fromiter(chain.from_iterable(rows), np.uint32, offsets[-1]), offsets)
+
+
+def joined(parts: Sequence[Encoded]) -> Encoded:
+    """Return the ids of the rows of `parts`, one part after another."""
+    if len(parts) < 2:
+        return parts[0] if parts else from_rows([])
+    lengths = np.concatenate([np.diff(part.offsets) for part in parts])
+    return Encoded(np.concatenate([part.ids for part in parts]), offsets_of(lengths))
+
+
+def taken(encoded: Encoded, rows: NDArray[np.int64]) -> Encoded:
+    """Return the ids of `rows`, in that order."""
+    lists = pa.LargeListArray.from_arrays(encoded.offsets, encoded.ids).take(rows)
+    return Encoded(lists.values.to_numpy(), lists.offsets.to_numpy())
+
+
+def patched(encoded: Encoded, rows: NDArray[np.int64], patch: Encoded) -> Encoded:
+    """Return the ids of `encoded`, with those of `rows` replaced by the rows of `patch`."""
+    order = np.arange(len(encoded))
+    order[rows] = len(encoded) + np.arange(len(rows))
+    return taken(joined([encoded, patch]), order)

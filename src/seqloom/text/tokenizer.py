@@ -1,0 +1,243 @@
+"""Loading and saving the tokenizers that `build` takes, and what a store records of one."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+import xxhash
+from numpy.typing import NDArray
+
+from seqloom.errors import SeqloomError
+from seqloom.text.facts import TokenizerFacts
+from seqloom.text.specials import control_tokens, role_ids, usual_roles
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_CHOICES = "a transformers tokenizer, a hub name, a folder, a tokenizer.json or a .model file"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_LONGEST_REAL_LIMIT = 10**9  # transformers writes 1e30 where a tokenizer states no max length
+
+
+def load_tokenizer(spec: Any) -> "PreTrainedTokenizerBase":
+    """Return the tokenizer that `spec` is or names. No code from a hub or a folder is run.
+
+    `spec` is a transformers or `tokenizers` tokenizer, a hub name, a folder, a `tokenizer.json`
+    or a SentencePiece `.model` file. Raises SeqloomError if it is none of these, or is damaged.
+    """
+    if not isinstance(spec, str | os.PathLike):
+        return _from_object(spec)
+    name, path = os.fspath(spec), Path(spec).expanduser()
+    if name and path.is_file():
+        return _from_file(path)
+    if name and path.is_dir():
+        return _from_folder(path)
+    if (
+        isinstance(spec, str)
+        and _HUB_NAME.fullmatch(name)
+        and path.suffix not in (".json", ".model")
+    ):
+        return _pretrained(name, "is no file or folder, and did not load from the Hugging Face Hub")
+    raise SeqloomError(f"The tokenizer {name!r} does not exist. Pass {_CHOICES}.")
+
+
+def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: str | os.PathLike[str]) -> None:
+    """Write a copy of `tokenizer` that `open_tokenizer` reads."""
+    tokenizer.save_pretrained(os.fspath(folder))
+
+
+def open_tokenizer(folder: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
+    """Return the tokenizer that `save_tokenizer` wrote, with no use of the network."""
+    from transformers import PreTrainedTokenizerFast
+
+    folder = Path(folder)
+    file = folder / "tokenizer.json"
+    if not folder.is_dir():
+        raise SeqloomError(f"The store's tokenizer is missing from {folder}. Build it again.")
+    try:
+        tokenizer = _from_folder(folder)
+        if not hasattr(tokenizer, "backend_tokenizer") or sentencepiece_of(tokenizer):
+            return tokenizer
+        if _steps(tokenizer.backend_tokenizer.to_str()) == _steps(file.read_text("utf-8")):
+            return tokenizer
+    except (SeqloomError, OSError):
+        if not file.is_file():
+            raise
+    # Its class needs remote code, or rebuilt the pipeline without a change that the user had made.
+    return _pretrained(str(folder), "did not load", PreTrainedTokenizerFast)
+
+
+def describe(tokenizer: "PreTrainedTokenizerBase") -> TokenizerFacts:
+    """Return what a store records of `tokenizer`."""
+    roles = role_ids(tokenizer)
+    end = roles.get("eos", roles.get("sep"))
+    prefix, suffix = _frame(tokenizer)
+    limit = tokenizer.model_max_length
+    model, highest = _model_identity(tokenizer)
+    facts = TokenizerFacts(
+        vocab_size=max([highest, *tokenizer.added_tokens_decoder]) + 1,
+        pad=roles.get("pad", end),
+        begin=roles.get("bos", roles.get("cls")),
+        end=end,
+        mask=roles.get("mask"),
+        unknown=roles.get("unk"),
+        prefix=prefix,
+        suffix=suffix,
+        special=tuple(sorted(set(control_tokens(tokenizer).values()))),
+        max_length=int(limit) if limit and 0 < limit <= _LONGEST_REAL_LIMIT else None,
+    ).to_json()
+    added = [
+        (index, token.content, token.lstrip, token.rstrip, token.single_word, token.normalized)
+        for index, token in sorted(tokenizer.added_tokens_decoder.items())
+    ]
+    fingerprint = xxhash.xxh3_128_hexdigest(model + orjson.dumps([facts, added]))
+    return TokenizerFacts.from_json({**facts, "fingerprint": fingerprint})
+
+
+def word_starts(tokenizer: "PreTrainedTokenizerBase") -> NDArray[np.bool_]:
+    """Return, for each id, whether it begins a word: `▁word`, `Ġword`, and not `##rest`.
+
+    In a vocabulary that marks neither, every id does.
+    """
+    vocab = tokenizer.get_vocab()
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    inner = getattr(model, "continuing_subword_prefix", None) or "##"
+    # Ċ and ĉ are a byte-level vocabulary's line feed and tab.
+    marks = [(inner,), ("▁",), ("Ġ", "Ċ", "ĉ")]
+    marked = [[index for piece, index in vocab.items() if piece.startswith(mark)] for mark in marks]
+    commonest = max(marked, key=len)
+    marks_the_rest = commonest is marked[0]
+    starts = np.full(max(vocab.values()) + 1, marks_the_rest)
+    starts[commonest] = not marks_the_rest
+    return starts
+
+
+def sentencepiece_of(tokenizer: "PreTrainedTokenizerBase") -> Any:
+    """Return the sentencepiece processor of a SentencePieceTokenizer, and None for any other."""
+    processor = getattr(tokenizer, "processor", None)
+    return processor if hasattr(processor, "serialized_model_proto") else None
+
+
+def _from_object(spec: object) -> "PreTrainedTokenizerBase":
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+    if isinstance(spec, PreTrainedTokenizerBase):
+        return spec
+    if isinstance(spec, Tokenizer):
+        return _with_usual_roles(PreTrainedTokenizerFast(tokenizer_object=spec))
+    raise SeqloomError(f"tokenizer must be {_CHOICES}, got {type(spec).__name__}.")
+
+
+def _from_file(path: Path) -> "PreTrainedTokenizerBase":
+    if path.suffix.lower() == ".model":
+        from seqloom.text.sentencepiece_tokenizer import SentencePieceTokenizer
+
+        return SentencePieceTokenizer(path)
+    from tokenizers import Tokenizer
+
+    try:
+        backend = Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # the only type that tokenizers raises
+        raise SeqloomError(
+            f"{path} is no tokenizer.json ({error}). Pass {_CHOICES}; "
+            "for a tokenizer made of several files, pass their folder."
+        ) from error
+    return _from_object(backend)
+
+
+def _from_folder(folder: Path) -> "PreTrainedTokenizerBase":
+    if any(folder.glob("*.model")):
+        from seqloom.text.sentencepiece_tokenizer import SentencePieceTokenizer
+
+        if SentencePieceTokenizer.saved_in(folder):
+            return SentencePieceTokenizer.from_pretrained(folder)
+    if (folder / "tokenizer_config.json").is_file() or (folder / "config.json").is_file():
+        return _pretrained(str(folder), "did not load")
+    files = [*folder.glob("tokenizer.json")] or sorted(folder.glob("*.model"))
+    if len(files) != 1:
+        raise SeqloomError(
+            f"The folder {folder} holds no tokenizer_config.json, tokenizer.json or single .model "
+            f"file. Pass {_CHOICES}."
+        )
+    return _from_file(files[0])
+
+
+def _pretrained(name: str, failure: str, loader: Any = None) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = (loader or AutoTokenizer).from_pretrained(
+            name, trust_remote_code=False, local_files_only=os.path.isdir(name)
+        )
+    except Exception as error:  # transformers lets through what each of its libraries raises
+        cause = str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__
+        raise SeqloomError(
+            f"The tokenizer {name!r} {failure}: {cause}. Pass {_CHOICES}."
+        ) from error
+    # Given a model's config alone, transformers makes a tokenizer of special tokens only.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise SeqloomError(f"{name!r} holds no tokenizer's vocabulary. Pass {_CHOICES}.")
+    return tokenizer
+
+
+def _with_usual_roles(tokenizer: "PreTrainedTokenizerBase") -> "PreTrainedTokenizerBase":
+    added = tokenizer.added_tokens_decoder
+    for role, index in usual_roles(tokenizer).items():
+        token = added.get(index) or tokenizer.convert_ids_to_tokens(index)
+        tokenizer.add_special_tokens({f"{role}_token": token})
+    return tokenizer
+
+
+def _steps(serialized: str) -> list[Any]:
+    """Return the parts of a tokenizer.json, besides its vocabulary, that a class may rebuild."""
+    parts = orjson.loads(serialized)
+    options = {
+        key: value for key, value in parts["model"].items() if key not in ("vocab", "merges")
+    }
+    return [options, parts["normalizer"], parts["pre_tokenizer"]]
+
+
+def _frame(tokenizer: "PreTrainedTokenizerBase") -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the ids that `tokenizer` adds before and after one text."""
+    content = 2**32 - 1
+    if hasattr(tokenizer, "backend_tokenizer"):
+        from tokenizers import Tokenizer, models
+
+        # Calling the tokenizer itself would reset the truncation and padding that it holds.
+        probe = Tokenizer(models.WordLevel({"text": content}, unk_token="text"))
+        if (post_processor := tokenizer.backend_tokenizer.post_processor) is not None:
+            probe.post_processor = post_processor
+        ids = probe.encode("text").ids
+    else:
+        ids = tokenizer.build_inputs_with_special_tokens([content])
+    middle = ids.index(content)
+    return tuple(ids[:middle]), tuple(ids[middle + 1 :])
+
+
+def _model_identity(tokenizer: "PreTrainedTokenizerBase") -> tuple[bytes, int]:
+    """Return all that turns plain text into ids, serialized, and the highest of those ids."""
+    if processor := sentencepiece_of(tokenizer):
+        return processor.serialized_model_proto(), len(processor) - 1
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        vocab = tokenizer.get_vocab()
+        options = {
+            name: value
+            for name, value in vars(tokenizer).items()
+            if isinstance(value, bool) and not name.startswith("_")
+        }
+        rules = sorted(map(repr, getattr(tokenizer, "bpe_ranks", {}).items()))
+        parts = [type(tokenizer).__name__, vocab, options, rules]
+        return orjson.dumps(parts, option=orjson.OPT_SORT_KEYS), max(vocab.values())
+    parts = orjson.loads(tokenizer.backend_tokenizer.to_str())
+    model, scores = parts["model"], b""
+    if isinstance(model["vocab"], dict):
+        highest = max(model["vocab"].values(), default=-1)
+    else:  # tokenizers does not read a score back to its last float64 digit
+        scores = np.array([score for _, score in model["vocab"]], np.float32).tobytes()
+        model["vocab"] = [piece for piece, _ in model["vocab"]]
+        highest = len(model["vocab"]) - 1
+    return orjson.dumps([parts["normalizer"], parts["pre_tokenizer"], model]) + scores, highest
