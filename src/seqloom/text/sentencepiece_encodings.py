@@ -1,0 +1,152 @@
+"""The ids of texts, and their offsets and words for the callers that ask for them."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Encoding, Tokenizer, models
+
+from seqloom.text.sentencepiece_engine import SPACE
+from seqloom.text.sentencepiece_layout import Ids, Layout, make_encoding
+from seqloom.threads import core_count
+
+_CHARACTERS_A_THREAD = 8_000  # less work than this does not repay starting one
+
+
+class Segmenter:
+    """Cuts text with sentencepiece, or with the engine where the text spells an added token."""
+
+    def __init__(self, processor: SentencePieceProcessor, engine: Tokenizer, literal: bool):
+        self.processor, self.engine, self.literal = processor, engine, literal
+        added = engine.get_added_tokens_decoder().values()
+        added = [token for token in added if not (literal and token.special)]
+        self._as_written = _finder([token.content for token in added if not token.normalized])
+        normalized = [token.content for token in added if token.normalized]
+        self._once_normalized = _finder(list(map(engine.normalizer.normalize_str, normalized)))
+
+    def ids(self, texts: list[str]) -> list[Ids]:
+        """Return each text's ids, with no frame."""
+        rows = [row for row, text in enumerate(texts) if self._spells_added_token(text)]
+        plain = list(texts)
+        for row in rows:
+            plain[row] = ""
+        threads = min(core_count(), len(texts), sum(map(len, plain)) // _CHARACTERS_A_THREAD)
+        ids: list[Ids]
+        if threads > 1:
+            ids = self.processor.encode(plain, return_type="numpy", num_threads=threads)
+        else:
+            ids = [self.processor.encode(text, return_type="numpy") for text in plain]
+        for row, encoding in zip(rows, self._by_engine([texts[row] for row in rows]), strict=True):
+            ids[row] = np.array(encoding.ids, np.int32)
+        return ids
+
+    def encodings(self, texts: list[str], type_id: int) -> list[Encoding]:
+        """Return the same ids as `ids`, with their tokens, offsets and words."""
+        encodings = self._by_engine(texts)
+        for row, (found, ids) in enumerate(zip(encodings, self.ids(texts), strict=True)):
+            if found.ids != ids.tolist():
+                encodings[row] = self._by_sentencepiece(texts[row], type_id)
+            elif type_id:
+                parts = found.ids, found.tokens, found.offsets, found.word_ids
+                encodings[row] = make_encoding(*parts, type_id)
+        return encodings
+
+    def word_encodings(self, rows: list[list[str]], type_id: int) -> list[Encoding]:
+        """Return `encodings` for rows that are lists of words, each word cut on its own."""
+        words = iter(self.encodings([word for row in rows for word in row], 0))
+        return [_join_words([next(words) for _ in row], type_id) for row in rows]
+
+    def _spells_added_token(self, text: str) -> bool:
+        if self._as_written and self._as_written(text):
+            return True
+        find = self._once_normalized
+        return bool(find and find(self.engine.normalizer.normalize_str(text)))
+
+    def _by_engine(self, texts: list[str]) -> list[Encoding]:
+        if not texts:
+            return []
+        # transformers leaves a call's settings on the engine, and a saved folder may hold some.
+        if self.engine.truncation or self.engine.padding:
+            self.engine.no_truncation()
+            self.engine.no_padding()
+        if self.engine.encode_special_tokens != self.literal:
+            self.engine.encode_special_tokens = self.literal
+        return list(self.engine.encode_batch(texts, add_special_tokens=False))
+
+    def _by_sentencepiece(self, text: str, type_id: int) -> Encoding:
+        found = self.processor.encode(text, return_type="offset_mapping")
+        ids, tokens, offsets = found["ids"], found["pieces"], found["offsets"]
+        for index in reversed(range(len(ids) - 1)):
+            # sentencepiece gives a character's span to its last byte; the engine, to each.
+            if self.processor.is_byte(ids[index]) and offsets[index][0] == offsets[index][1]:
+                offsets[index] = offsets[index + 1]
+        opens_word = (after[0] == SPACE != before[-1] for before, after in pairwise(tokens))
+        words = list(accumulate(opens_word, initial=0))[: len(ids)]
+        return make_encoding(ids, tokens, offsets, words, type_id)
+
+
+def frame_encodings(sides: Sequence[Sequence[Encoding]], layout: Layout) -> list[Encoding]:
+    """Frame, cut and pad encodings, keeping what is cut off as their `overflowing`."""
+    framer = Tokenizer(models.WordLevel())
+    framer.post_processor = layout.post_processor
+    if layout.truncation:
+        framer.enable_truncation(
+            layout.max_length, layout.stride, layout.truncation, layout.truncation_side
+        )
+    encodings = [
+        framer.post_process(*row, add_special_tokens=layout.add_special_tokens)
+        for row in zip(*sides, strict=True)
+    ]
+    if width := layout.padded_width(max(map(len, encodings), default=0)):
+        for encoding in encodings:
+            encoding.pad(
+                width,
+                direction=layout.padding_side,
+                pad_id=layout.pad_id,
+                pad_type_id=layout.pad_type_id,
+                pad_token=layout.pad_token,
+            )
+    return encodings
+
+
+class LazyEncodings(Sequence[Encoding]):
+    """What `word_ids` and the like read. It costs more than the ids, so it waits to be read."""
+
+    def __init__(self, count: int, make: Callable[[], list[Encoding]]):
+        self._count, self._make = count, make
+
+    @cached_property
+    def _encodings(self) -> list[Encoding]:
+        return self._make()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._encodings[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._encodings,)
+
+
+def _finder(spellings: list[str]) -> Callable[[str], bool] | None:
+    if not spellings:
+        return None
+    openers = {spelling[:1] for spelling in spellings}
+    search = re.compile("|".join(map(re.escape, spellings))).search
+    # Looking for one character is many times faster than the pattern, and rules out most texts.
+    return lambda text: any(map(text.__contains__, openers)) and search(text) is not None
+
+
+def _join_words(words: list[Encoding], type_id: int) -> Encoding:
+    return make_encoding(
+        [token_id for word in words for token_id in word.ids],
+        [token for word in words for token in word.tokens],
+        [span for word in words for span in word.offsets],
+        [index for index, word in enumerate(words) for _ in range(len(word))],
+        type_id,
+    )

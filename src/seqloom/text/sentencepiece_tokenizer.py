@@ -1,0 +1,235 @@
+"""A SentencePiece model as a transformers tokenizer."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Tokenizer
+from transformers import BatchEncoding, PreTrainedTokenizerFast
+
+from seqloom.checks import one_of
+from seqloom.errors import SeqloomError
+from seqloom.text.sentencepiece_call import encode_call
+from seqloom.text.sentencepiece_encodings import Segmenter
+from seqloom.text.sentencepiece_engine import build_engine, is_framed_as_bert
+from seqloom.text.sentencepiece_folder import (
+    MODEL_FILE,
+    check_reload,
+    make_portable,
+    was_saved_by_seqloom,
+)
+from seqloom.text.sentencepiece_layout import frame_mask
+from seqloom.text.sentencepiece_model import (
+    Model,
+    ModelSource,
+    Piece,
+    append_bert_pieces,
+    pieces_of,
+    read_model,
+    reserve_special_pieces,
+    special_roles,
+)
+
+if TYPE_CHECKING:
+    from seqloom.text.sentencepiece_training import TrainingReport
+
+IGNORED_LABEL = -100
+
+
+class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
+    """A transformers tokenizer whose ids are the sentencepiece library's.
+
+    `model_path` is a `.model` file, or its bytes. A model with `[CLS]` and `[SEP]` pieces frames
+    text as BERT does; any other opens it with its begin token. With no pad piece, the end token
+    pads. `special_tokens="bert"` appends those of `[PAD]`, `[CLS]`, `[SEP]` and `[MASK]` that the
+    model lacks. Other keywords, such as `model_max_length`, are transformers' own.
+
+    A call finds special tokens that the text spells, unless `split_special_tokens=True`.
+    `processor` is the `SentencePieceProcessor`, which never does. `report` is set by `train`.
+    Raises SeqloomError for a file that is no SentencePiece model.
+    """
+
+    def __init__(
+        self, model_path: ModelSource, special_tokens: Literal["bert"] | None = None, **options: Any
+    ):
+        one_of("special_tokens", special_tokens, (None, "bert"))
+        model = read_model(model_path)
+        if special_tokens == "bert":
+            append_bert_pieces(model)
+        reserve_special_pieces(model)
+        self.processor = SentencePieceProcessor(model_proto=model.SerializeToString())
+        self.report: TrainingReport | None = None
+        self._segmenters: dict[bool, Segmenter] = {}
+        if saved := options.pop("tokenizer_file", None):
+            self._tokenizer = _saved_engine(saved, model)
+        else:
+            self._tokenizer = build_engine(model)
+            options = _default_options(model) | options
+        super().__init__(**options)
+
+    @classmethod
+    def train(
+        cls,
+        source: Any,
+        vocab_size: int = 32_000,
+        *,
+        model_type: Literal["unigram", "bpe"] = "unigram",
+        special_tokens: Literal["llama", "bert"] = "llama",
+        text: str | Sequence[str] | None = None,
+        character_coverage: float | None = None,
+        sample_bytes: int = 64_000_000,
+        seed: int = 0,
+        bad_rows: Literal["error", "skip"] = "error",
+        format: str | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+        names: Sequence[str] | None = None,
+        split: str = "line",
+    ) -> Self:
+        """Train a model of up to `vocab_size` ids on the `text` columns of what `build` reads.
+
+        A corpus too small to fill the vocabulary gives a smaller one. `special_tokens="llama"`
+        keeps text as written and spells rare characters as bytes, so that decoding gives back any
+        text. `"bert"` normalises text (NFKC, single spaces), and characters outside the commonest
+        `character_coverage` of it are unknown. A corpus of over `sample_bytes` is sampled evenly,
+        by `seed`. The same input gives the same model. `report` tells how well it fits the text.
+
+        Raises SeqloomError for a source that cannot be read or holds no text, and for a
+        vocabulary too small for the corpus's characters.
+        """
+        from seqloom.sources.source import ReadOptions, open_source
+        from seqloom.text.sentencepiece_sample import sample_texts
+        from seqloom.text.sentencepiece_training import Recipe, measure, train_model
+
+        recipe = Recipe(vocab_size, model_type, special_tokens, character_coverage)
+        reading = ReadOptions(format, delimiter, encoding, names, split)
+        sample = sample_texts(open_source(source, reading), text, sample_bytes, seed, bad_rows)
+        tokenizer = cls(train_model(sample.texts, recipe))
+        tokenizer.report = measure(tokenizer.processor, sample)
+        return tokenizer
+
+    def get_special_tokens_mask(
+        self,
+        token_ids_0: Sequence[int],
+        token_ids_1: Sequence[int] | None = None,
+        already_has_special_tokens: bool = False,
+    ) -> list[int]:
+        """Return 1 for each special token of a framed row, or of the row that these ids make."""
+        if already_has_special_tokens:
+            return list(super().get_special_tokens_mask(token_ids_0, token_ids_1, True))
+        sides = [token_ids_0] if token_ids_1 is None else [token_ids_0, token_ids_1]
+        return frame_mask(self._tokenizer.post_processor, list(map(len, sides)))
+
+    def train_new_from_iterator(self, *arguments: Any, **options: Any) -> Self:
+        """Refuse, since transformers' trainers make no SentencePiece model."""
+        raise SeqloomError("Use SentencePieceTokenizer.train to train on another corpus.")
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], *arguments: Any, **options: Any
+    ) -> tuple[str, ...]:
+        """Write a folder that `from_pretrained` and a plain `AutoTokenizer` both load.
+
+        Returns the files written. Raises SeqloomError if the folder reloads as another tokenizer.
+        """
+        if os.path.isfile(save_directory):
+            raise SeqloomError(f"{save_directory} is a file. Name a folder to save into.")
+        return tuple(super().save_pretrained(save_directory, *arguments, **options))
+
+    def save_vocabulary(
+        self, save_directory: str, filename_prefix: str | None = None
+    ) -> tuple[str]:
+        """Write the SentencePiece model alone, and return its path."""
+        path = Path(save_directory, "-".join(filter(None, (filename_prefix, MODEL_FILE))))
+        path.write_bytes(self.processor.serialized_model_proto())
+        return (str(path),)
+
+    @staticmethod
+    def saved_in(folder: str | os.PathLike[str]) -> bool:
+        """Say whether `folder` holds a tokenizer that this class saved."""
+        return was_saved_by_seqloom(Path(folder))
+
+    @classmethod
+    def convert_to_native_format(cls, **options: Any) -> dict[str, Any]:
+        """Turn the files that `from_pretrained` found into the constructor's arguments."""
+        if not (model_path := options.pop("vocab_file", None)):
+            raise SeqloomError(
+                f"{options['name_or_path']} has no {MODEL_FILE}. Name a folder that "
+                "SentencePieceTokenizer saved, or load this one with AutoTokenizer."
+            )
+        options.pop("auto_map", None)  # it names a file of that folder alone
+        return {"model_path": model_path, **options}
+
+    def _save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        file_names: tuple[str, ...],
+        legacy_format: bool | None = None,
+        filename_prefix: str | None = None,
+    ) -> tuple[str, ...]:
+        files = super()._save_pretrained(save_directory, file_names, legacy_format, filename_prefix)
+        files += self.save_vocabulary(os.fspath(save_directory), filename_prefix)
+        make_portable(config_file=Path(file_names[0]))
+        if not filename_prefix:  # no loader finds files with a prefix
+            files += tuple(check_reload(self, Path(save_directory)))
+        return tuple(files)
+
+    def _encode_plus(self, text: Any, text_pair: Any = None, **options: Any) -> BatchEncoding:
+        if options.get("sanitize_control_tokens"):  # a chat with marks that only the base can read
+            return super()._encode_plus(text, text_pair, **options)
+        literal = options.get("split_special_tokens")
+        literal = bool(self.split_special_tokens if literal is None else literal)
+        if literal not in self._segmenters:
+            self._segmenters[literal] = Segmenter(self.processor, self._tokenizer, literal)
+        return encode_call(self, self._segmenters[literal], text, text_pair, options)
+
+    def _add_tokens(self, new_tokens: list[Any], special_tokens: bool = False) -> int:
+        self._segmenters = {}
+        return int(super()._add_tokens(new_tokens, special_tokens))
+
+    def _convert_token_to_id_with_added_voc(self, token: str) -> int:
+        token_id = self._tokenizer.token_to_id(token)
+        if token_id is None and token in self.all_special_tokens:
+            raise SeqloomError(
+                f"The special token {token!r} is not in the vocabulary. Add it with "
+                'add_special_tokens, or load the model with special_tokens="bert".'
+            )
+        return int(self.processor.unk_id() if token_id is None else token_id)
+
+    def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
+        if isinstance(token_ids, dict):
+            token_ids = token_ids["input_ids"]
+        ids = [token_ids] if isinstance(token_ids, int) else token_ids
+        ids = [token_id for token_id in ids if token_id != IGNORED_LABEL]
+        # Counting the added tokens is slow, so it waits for an id past the model's own.
+        if ids and (min(ids) < 0 or (max(ids) >= len(self.processor) and max(ids) >= len(self))):
+            raise SeqloomError(
+                f"Cannot decode id {min(ids) if min(ids) < 0 else max(ids)}: the ids of this "
+                f"tokenizer run from 0 to {len(self) - 1}. Was it made by another one?"
+            )
+        return str(super()._decode(ids, skip_special_tokens, **options))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_segmenters": {}}
+
+
+def _default_options(model: Model) -> dict[str, Any]:
+    roles = special_roles(model)
+    if end := roles.get("eos_token", roles.get("sep_token")):
+        roles.setdefault("pad_token", end)
+    extra = [piece for piece in pieces_of(model, Piece.CONTROL) if piece not in roles.values()]
+    types = ["token_type_ids"] if is_framed_as_bert(roles) else []
+    inputs = ["input_ids", *types, "attention_mask"]
+    return {**roles, "extra_special_tokens": extra, "model_input_names": inputs}
+
+
+def _saved_engine(file: str, model: Model) -> Tokenizer:
+    engine = Tokenizer.from_file(file)
+    for token_id, piece in enumerate(model.pieces):
+        if engine.token_to_id(piece.piece) != token_id:
+            raise SeqloomError(
+                f"{file} does not give {piece.piece!r} the id {token_id}, as the SentencePiece "
+                "model beside it does. Load this folder with AutoTokenizer."
+            )
+    return engine
