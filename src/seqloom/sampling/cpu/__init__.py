@@ -1,0 +1,1 @@
+"""The sampler on a CPU: Numba kernels over raw memory, and their launcher."""

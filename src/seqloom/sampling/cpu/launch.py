@@ -1,0 +1,184 @@
+"""Describes a call to the CPU kernels, and runs them on one thread or on all."""
+
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import wait
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.errors import SeqloomError
+from seqloom.sampling import inputs
+from seqloom.sampling.cpu.job import HAS_NAN, JOB, PARTS
+from seqloom.sampling.cpu.kernels import advance, sample_rows, score_rows
+from seqloom.sampling.cpu.lanes import BFLOAT16, BLOCK, FLOAT16, NATIVE
+from seqloom.sampling.inputs import Array, address_of
+from seqloom.sampling.result import FILTERED, SCORES, TOKENS, Draw
+from seqloom.sampling.state import State
+from seqloom.threads import core_count, shared_pool
+
+LOGITS_A_THREAD = 2**20  # fewer take less time than waking the thread does
+_write_job = struct.Struct(f"{len(JOB)}q").pack_into
+
+
+class _Workspace:
+    """The memory that all samplers share on one thread."""
+
+    def __init__(self) -> None:
+        self.job = bytearray(JOB.itemsize)
+        self.job_address = address_of(np.frombuffer(self.job))
+        self.token = np.zeros(1, np.int64)
+        self.token_address = address_of(self.token)
+        self.scratches = {real: np.zeros((PARTS, 0), real) for real in (np.float32, np.float64)}
+
+    def scratch(self, real: Any, vocab: int) -> NDArray[Any]:
+        scratch = self.scratches[real]
+        if scratch.shape[1] < vocab + 3 * BLOCK:  # a list's padding passes the row's end
+            # Parts start on cache lines, and at different places in a page.
+            size = (vocab // 1024 + 1) * 1024 + 5 * BLOCK
+            memory = np.zeros(PARTS * size + BLOCK, real)
+            skip = -address_of(memory) % 64 // memory.itemsize
+            scratch = self.scratches[real] = memory[skip : skip + PARTS * size].reshape(PARTS, size)
+        return scratch
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.workspace = _Workspace()
+
+
+_thread = _PerThread()
+
+
+@lru_cache(maxsize=256)
+def _layout(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
+    """Return the job's fields for such logits, their working type, and whether to copy them."""
+    rows, vocab = inputs.measure_logits(shape, dtype)
+    name = inputs.type_name(dtype)
+    if not isinstance(dtype, np.dtype):  # torch counts strides in elements
+        strides = tuple(stride * dtype.itemsize for stride in strides)
+    storage = {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(name, NATIVE)
+    real = np.float64 if name == "float64" else np.float32
+    return strides[0], storage, rows, vocab, real, vocab > 1 and strides[-1] != dtype.itemsize
+
+
+def _rows_of(array: NDArray[Any]) -> tuple[int, int]:
+    """Return the address and row stride of a contiguous array; one row serves for all."""
+    return address_of(array), array.strides[0] if array.ndim == 2 and len(array) > 1 else 0
+
+
+def _bitmask(allowed: NDArray[Any]) -> NDArray[Any]:
+    if allowed.dtype != bool:
+        return np.ascontiguousarray(allowed)
+    packed = np.packbits(allowed, axis=-1, bitorder="little")
+    words = np.zeros((*packed.shape[:-1], -(-packed.shape[-1] // 4) * 4), np.uint8)
+    words[..., : packed.shape[-1]] = packed
+    return words
+
+
+def run(
+    state: State, logits: Array, history: Any, allowed: Any, uniform: Any, want: int, top: int
+) -> Any:
+    """Serve one call on a NumPy array or a CPU tensor. It is one function to keep calls short."""
+    if is_array := isinstance(logits, np.ndarray):
+        shape, strides, address = logits.shape, logits.strides, address_of(logits)
+    else:
+        shape, strides, address = logits.shape, logits.stride(), logits.data_ptr()
+    stride, storage, rows, vocab, real, scattered = _layout(shape, strides, logits.dtype)
+    if scattered:
+        logits = np.ascontiguousarray(logits) if is_array else logits.contiguous()
+        return run(state, logits, history, allowed, uniform, want, top)
+    if not address:
+        raise SeqloomError(f"logits is a {type(logits).__name__} with no memory. Pass a plain one.")
+
+    given = given_stride = given_count = mask = mask_stride = uniforms = 0
+    if history is not None:
+        history = np.ascontiguousarray(inputs.read_history(history, rows), np.int64)
+        (given, given_stride), given_count = _rows_of(history), history.shape[-1]
+    if allowed is not None:
+        allowed = _bitmask(inputs.read_allowed(allowed, rows, vocab))
+        mask, mask_stride = _rows_of(allowed)
+    if uniform is not None:
+        uniform = np.full(rows, inputs.read_uniform(uniform, rows))
+        uniforms = address_of(uniform)
+    state.prepare(rows, vocab, history is None and want != FILTERED)
+
+    space = _thread.workspace
+    if single := len(shape) == 1 and want == TOKENS:
+        tokens, drawn = space.token, space.token_address
+    else:
+        tokens = np.empty(rows, np.int64)
+        drawn = address_of(tokens)
+    logprobs = filtered = 0
+    if want == SCORES:
+        reals = np.empty(rows, real)
+        logprobs = address_of(reals)
+    elif want == FILTERED:
+        reals = np.full(shape, -np.inf, real)
+        filtered = address_of(reals)
+    _write_job(
+        *(space.job, 0, *state.addresses, address, stride, storage, rows, vocab, given),
+        *(given_stride, given_count, mask, mask_stride, uniforms, drawn, logprobs, filtered),
+    )
+    if rows == 1 or rows * vocab < 2 * LOGITS_A_THREAD:
+        lowest = sample_rows(space.job_address, 0, rows, space.scratch(real, vocab))
+    else:
+        lowest, threads = _share(sample_rows, rows, vocab, real)
+        if threads > 1 and lowest >= 0 and want != FILTERED:
+            advance(space.job_address)
+    if lowest < 0:
+        raise _failure(tokens)
+    if single:
+        return lowest
+    if want == SCORES:
+        scores = _score(tokens, reals, vocab, top)
+        return scores if is_array else Draw(*map(sys.modules["torch"].from_numpy, scores))
+    result = tokens if want == TOKENS else reals
+    return result if is_array else sys.modules["torch"].from_numpy(result)
+
+
+def _share(
+    kernel: Callable[..., int], rows: int, vocab: int, real: Any, *outputs: NDArray[Any]
+) -> tuple[int, int]:
+    """Run this thread's job on as many threads as pay. Return the least result, and how many."""
+    job = _thread.workspace.job_address
+    threads = max(min(rows, rows * vocab // LOGITS_A_THREAD, core_count()), 1)
+
+    def run_part(part: int) -> int:
+        first, stop = rows * part // threads, rows * (part + 1) // threads
+        return kernel(job, first, stop, _thread.workspace.scratch(real, vocab), *outputs)
+
+    if threads == 1:
+        return run_part(0), 1
+    others = [shared_pool().submit(run_part, part) for part in range(1, threads)]
+    try:
+        return min(run_part(0), *(other.result() for other in others)), threads
+    except BaseException:  # the others still write to arrays that our caller is about to free
+        wait(others)
+        raise
+
+
+def _score(tokens: NDArray[np.int64], logprobs: NDArray[Any], vocab: int, top: int) -> Draw:
+    shape, real = (len(tokens), top + 1), logprobs.dtype.type
+    ids = np.full(shape, -1, np.int64)
+    logits, raw = np.full((2, *shape), -np.inf, real)
+    _share(score_rows, len(tokens), vocab, real, ids, logits, raw)
+    best_ids, best_raw = ids[:, 1:], raw[:, 1:]
+    if top > 1:
+        order = np.arange(len(ids))[:, None], np.argsort(-logits[:, 1:], kind="stable")
+        best_ids, best_raw = best_ids[order], best_raw[order]
+    return Draw(tokens, logprobs, raw[:, 0].copy(), best_ids, best_raw)
+
+
+def _failure(tokens: NDArray[np.int64]) -> SeqloomError:
+    row = int(np.argmax(tokens < 0))
+    if tokens[row] == HAS_NAN:
+        return SeqloomError(f"logits, row {row}: found a NaN. Check the model for an overflow.")
+    return SeqloomError(
+        f"logits, row {row}: no token is left to draw, as each is -inf, not allowed or banned by "
+        "the bias. Leave at least one."
+    )

@@ -1,0 +1,166 @@
+"""Passes over one row of logits, a block at a time.
+
+The caller's row is read in place. A block that must differ from it (biased, penalised, masked,
+or short at the row's end) is copied to scratch space and read from there.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from seqloom.compiled import helper
+from seqloom.sampling.cpu import lanes
+from seqloom.sampling.cpu.candidates import routine
+from seqloom.sampling.cpu.codegen import (
+    Value,
+    address_in,
+    copy_bytes,
+    float64s_at,
+    int32s_at,
+    largest_finite,
+    lowest_bit,
+    reals_at,
+)
+from seqloom.sampling.cpu.job import Work
+from seqloom.sampling.cpu.lanes import BLOCK, NATIVE
+
+
+class Row(NamedTuple):
+    logits: Value
+    storage: int
+    vocab: int
+    blocks: int
+
+
+@helper
+def open_row(job: Value, index: int, work: Work, real_bytes: int) -> Row:
+    """Point at a row, and copy its short last block so that no load passes its end."""
+    address, whole, rest = job.logits + index * job.logits_stride, job.vocab >> 6, job.vocab & 63
+    for block in range(whole):
+        work.copied[block] = 0
+    if rest:
+        width = real_bytes if job.storage == NATIVE else 2
+        copy_bytes(address_in(work.upper), address + whole * BLOCK * width, rest * width)
+        last = lanes.only(lanes.load_logits(work.upper, 0, job.storage), ~(-1 << rest))
+        lanes.store(work.copy, whole * BLOCK, last)
+        work.copied[whole] = 1
+    return Row(reals_at(address, work.copy), job.storage, job.vocab, whole + (rest > 0))
+
+
+@helper
+def read(row: Row, work: Work, block: int) -> Value:
+    copied = work.copied[block]
+    source, storage = work.copy if copied else row.logits, NATIVE if copied else row.storage
+    return lanes.load_logits(source, block * BLOCK, storage)
+
+
+@helper
+def own(row: Row, work: Work, token: int) -> float:
+    """Return a token's logit, having made sure that it may be changed in `work.copy`."""
+    block = token >> 6
+    if not work.copied[block]:
+        lanes.store(work.copy, block * BLOCK, read(row, work, block))
+        work.copied[block] = 1
+    return np.float64(work.copy[token])
+
+
+@helper
+def add_bias(row: Row, work: Work, address: int, count: int) -> None:
+    """Add `count` pairs of (id, offset), in which a negative id is padding."""
+    pairs, limit = float64s_at(address), largest_finite(work.copy)
+    for pair in range(count):
+        token, offset = int(pairs[2 * pair]), pairs[2 * pair + 1]
+        if token >= 0:
+            logit = own(row, work, token)
+            if offset == -np.inf and logit == logit:
+                work.copy[token] = offset
+            elif abs(logit) <= limit:
+                work.copy[token] = min(max(logit + offset, -limit), limit)
+
+
+@helper
+def penalise(
+    row: Row, work: Work, options: Value, history: Value, start: int, stop: int, wrap: int
+) -> None:
+    """Penalise the ids `history[place & wrap]`, for each place from `start` to `stop`."""
+    distinct, limit = 0, largest_finite(work.copy)
+    for place in range(start, stop):
+        token = history[place & wrap]
+        if 0 <= token < row.vocab:
+            work.ids[distinct] = token
+            distinct += work.counts[token] == 0
+            work.counts[token] += 1
+    repetition = options.repetition_penalty
+    for place in range(distinct):
+        token = np.int64(work.ids[place])
+        logit = own(row, work, token)
+        if abs(logit) <= limit:
+            logit = logit / repetition if logit > 0 else logit * repetition
+            logit -= work.counts[token] * options.frequency_penalty + options.presence_penalty
+            work.copy[token] = min(max(logit, -limit), limit)
+        work.counts[token] = 0
+
+
+@helper
+def find_peaks(row: Row, work: Work, allowed: int) -> float:
+    """Fill `work.peaks`, under the bitmask at `allowed` if any. Return the top logit, or NaN."""
+    nans = 0
+    if allowed:
+        words = int32s_at(allowed)
+        for block in range(row.blocks):
+            logits = read(row, work, block)
+            nans |= lanes.nan_bits(logits)
+            bits = np.int64(words[2 * block]) & 0xFFFFFFFF
+            if block * BLOCK + 32 < row.vocab:
+                bits |= np.int64(words[2 * block + 1]) << 32
+            if bits != -1:
+                logits = lanes.only(logits, bits)
+                lanes.store(work.copy, block * BLOCK, logits)
+                work.copied[block] = 1
+            work.peaks[block] = lanes.largest(logits)
+    else:
+        for block in range(row.blocks):
+            logits = read(row, work, block)
+            nans |= lanes.nan_bits(logits)
+            work.peaks[block] = lanes.largest(logits)
+    for block in range(row.blocks, row.blocks + BLOCK):
+        work.peaks[block] = -np.inf
+    top = -np.inf
+    for block in range(0, row.blocks, BLOCK):
+        top = max(top, lanes.largest(lanes.load_block(work.peaks, block)))
+    lanes.pad(work.peaks, row.blocks)
+    return np.nan if nans else top
+
+
+@routine
+def weigh_row(row: Row, work: Work, top: float, scale: float) -> float:
+    """Fill `work.masses` for the whole row, and return their sum."""
+    mass = 0.0
+    for block in range(row.blocks):
+        part = 0.0
+        if work.peaks[block] > -np.inf:
+            part = lanes.total(lanes.weights(read(row, work, block), top, scale))
+        work.masses[block] = part
+        mass += part
+    return mass
+
+
+@routine
+def gather(row: Row, work: Work, floor: float, enough: int) -> int:
+    """List as candidates the tokens of at least `floor`, and return how many there are.
+
+    Past `enough` of them, a block that only ties with the floor is skipped: lower ids outrank it.
+    """
+    count = 0
+    for first in range(0, row.blocks, BLOCK):
+        live = lanes.at_least(lanes.load_block(work.peaks, first), floor)
+        while live:
+            block = first + lowest_bit(live)
+            live ^= 1 << lowest_bit(live)
+            if count < enough or work.peaks[block] > floor:
+                logits = read(row, work, block)
+                bits = lanes.at_least(logits, floor)
+                lanes.append(work.ids, count, lanes.count_from(block * BLOCK), bits)
+                count = lanes.append(work.values, count, logits, bits)
+    lanes.pad(work.values, count)
+    return count

@@ -1,0 +1,1 @@
+"""The sampler on CUDA: Triton kernels, and their launcher."""

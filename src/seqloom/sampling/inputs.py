@@ -1,0 +1,131 @@
+"""Checks of what a call is given, the same for NumPy arrays and for tensors on any device.
+
+Nothing here imports torch, and nothing reads a tensor's values unless it is asked for on the host.
+"""
+
+import ctypes
+import sys
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.errors import SeqloomError
+from seqloom.sampling.options import MAX_VOCAB
+
+Array = Any  # a NumPy array or a torch tensor
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+
+_pointer_at = ctypes.c_ssize_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """Return `array.ctypes.data` in a fraction of its time, as C's PyArray_DATA does."""
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+def is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def on_host(name: str, value: Any, dtype: type | None = None) -> NDArray[Any]:
+    """Return `value` as a NumPy array."""
+    try:
+        return np.asarray(value.detach().cpu() if is_tensor(value) else value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise SeqloomError(f"{name} must be an array, a tensor or a list: {error}") from error
+
+
+def measure_logits(shape: tuple[int, ...], dtype: object) -> tuple[int, int]:
+    """Return the rows and the vocabulary of logits, or refuse them."""
+    if type_name(dtype) not in FLOATS:
+        raise SeqloomError(f"logits must be one of {', '.join(FLOATS)}, got {type_name(dtype)}.")
+    if len(shape) not in (1, 2) or 0 in shape or shape[-1] > MAX_VOCAB:
+        advice = " For the last position, pass logits[:, -1]." if len(shape) == 3 else ""
+        raise SeqloomError(
+            f"logits must have the shape (vocab,) or (rows, vocab), with 1 to {MAX_VOCAB:,} ids "
+            f"and at least one row, got {tuple(shape)}.{advice}"
+        )
+    return shape[0] if len(shape) == 2 else 1, shape[-1]
+
+
+def _check_rows(name: str, array: Array, rows: int | None) -> None:
+    if array.ndim != 1 and (array.ndim != 2 or (rows not in (None, len(array)) and len(array) != 1)):
+        raise SeqloomError(
+            f"{name} has the shape {tuple(array.shape)}. "
+            f"Give one row for all, or one for each row{f' of the {rows}' if rows else ''}."
+        )
+
+
+def _is_integer(array: Array) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.dtype.kind in "iu"
+    return "int" in str(array.dtype)
+
+
+def read_history(history: Any, rows: int | None, keep_tensor: bool = False) -> Array:
+    """Return integer ids, (n,) or (1 or rows, n). Rows of unequal length are padded with -1."""
+    if isinstance(history, list | tuple) and history and _is_row(history[0]):
+        parts = [read_history(on_host("history", part), 1).ravel() for part in history]
+        history = np.full((len(parts), max(map(len, parts))), -1)
+        for padded, part in zip(history, parts, strict=True):
+            padded[: len(part)] = part
+    elif not (isinstance(history, np.ndarray) or (keep_tensor and is_tensor(history))):
+        history = on_host("history", history)
+    _check_rows("history", history, rows)
+    if not _is_integer(history) and 0 not in history.shape:
+        raise SeqloomError(f"history must hold integer ids, got {type_name(history.dtype)}.")
+    return history
+
+
+def _is_row(item: Any) -> bool:
+    return type(item) is not int and isinstance(item, Sized) and getattr(item, "ndim", 1) > 0
+
+
+def read_allowed(allowed: Any, rows: int, vocab: int, keep_tensor: bool = False) -> Array:
+    """Return a boolean mask or an int32 bitmask, of one row for all or of one a row."""
+    if not (keep_tensor and is_tensor(allowed)):
+        allowed = on_host("allowed", allowed)
+    _check_rows("allowed", allowed, rows)
+    words, kind = -(-vocab // 32), type_name(allowed.dtype)
+    if allowed.shape[-1] != {"bool": vocab, "int32": words}.get(kind):
+        raise SeqloomError(
+            f"allowed must be a bool mask of {vocab} ids or an int32 bitmask of {words} words, got "
+            f"{allowed.shape[-1]} values of {kind}. Make it for the width of the logits."
+        )
+    return allowed
+
+
+def read_uniform(uniform: Any, rows: int, keep_tensor: bool = False) -> Array:
+    """Return one u for all rows, or one a row. Values on the host must lie in [0, 1)."""
+    if not (keep_tensor and is_tensor(uniform) and not uniform.is_cpu):
+        uniform = on_host("uniform", uniform.double() if is_tensor(uniform) else uniform, float)
+        if (outside := uniform[~((uniform >= 0) & (uniform < 1))]).size:
+            raise SeqloomError(f"uniform must be at least 0 and under 1, got {outside[0]}.")
+    if tuple(uniform.shape) not in ((), (1,), (rows,)):
+        raise SeqloomError(
+            f"uniform has the shape {tuple(uniform.shape)}. Give one number, or {rows}: one a row."
+        )
+    return uniform
+
+
+def read_selection(rows: Any, count: int) -> list[int]:
+    """Return the row numbers that a list of them, or a boolean mask, picks among `count` rows."""
+    picked = on_host("rows", rows)
+    if picked.dtype == bool and picked.shape == (count,):
+        picked = np.flatnonzero(picked)
+    numbers: list[int] = picked.tolist()
+    if picked.ndim != 1 or (
+        numbers and not (_is_integer(picked) and 0 <= min(numbers) <= max(numbers) < count)
+    ):
+        raise SeqloomError(
+            f"rows must be a list of row numbers from 0 to {count - 1}, or a mask of {count} "
+            f"booleans, got {picked}."
+        )
+    return numbers

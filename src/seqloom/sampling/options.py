@@ -1,0 +1,112 @@
+"""A sampler's options: checked once, and laid out as the tables that both devices read."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.checks import optional_number, real_number, whole_number
+from seqloom.errors import SeqloomError
+
+UNLIMITED = 2**53  # a top_k or window that no row reaches, and that a float64 holds
+MAX_VOCAB = 2**31 - 2**12  # ids are int32 in the kernels, which count a little past a row's end
+
+
+def _positive(name: str, value: object, most: float = math.inf) -> float:
+    try:
+        if number := real_number(name, value, 0, most):
+            return number
+    except SeqloomError:
+        pass
+    bound = "" if most == math.inf else f" and at most {most}"
+    raise SeqloomError(f"{name} must be a number above 0{bound}, got {value!r}. 1 turns it off.")
+
+
+def _bias(name: str, value: object) -> dict[int, float]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise SeqloomError(f"{name} must be a dict from id to offset, got {value!r}.")
+    return {
+        whole_number(f"each id of {name}", token, 0, MAX_VOCAB): (
+            -math.inf if offset == -math.inf else real_number(f"{name}[{token}]", offset, -math.inf)
+        )
+        for token, offset in value.items()
+    }
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "temperature": partial(real_number, least=0),
+    "top_k": partial(whole_number, least=-(2**63)),
+    "top_p": partial(_positive, most=1),
+    "min_p": partial(real_number, least=0, most=1),
+    "repetition_penalty": _positive,
+    "frequency_penalty": partial(real_number, least=-math.inf),
+    "presence_penalty": partial(real_number, least=-math.inf),
+    "window": partial(optional_number, least=0),
+    "bias": _bias,
+}
+OPTIONS = np.dtype([(name, np.float64) for name in _CHECKS if name != "bias"])
+
+
+def one_or_each(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
+    """Check a value for all rows, or a list, array or tensor of one a row, which gives a list."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+        return check(name, value)
+    return [check(f"{name}[{row}]", item) for row, item in enumerate(value)]
+
+
+class Options:
+    """The options by name, each one value or a list of one a row.
+
+    Attributes:
+        rows: how many rows the lists have, or None if there are none.
+        bias: float64 (1 or rows, n, 2): an id, or -1 as padding, and its offset.
+        least_vocab: the smallest vocabulary that holds every biased id.
+    """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = {name: one_or_each(name, values[name], _CHECKS[name]) for name in _CHECKS}
+        lengths = {name: len(v) for name, v in self.values.items() if isinstance(v, list)}
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+            raise SeqloomError(f"Options with one value a row must be equally long: {found}.")
+        self.rows = next(iter(lengths.values()), None)
+
+        biases = self.values["bias"] if "bias" in lengths else [self.values["bias"]]
+        self.bias = np.full((len(biases), max(map(len, biases), default=0), 2), -1.0)
+        for pairs, bias in zip(self.bias, biases, strict=True):
+            pairs[: len(bias), 0], pairs[: len(bias), 1] = list(bias), list(bias.values())
+        self.least_vocab = int(self.bias[..., 0].max(initial=0)) + 1
+
+    def select(self, rows: list[int]) -> "Options":
+        """Return the options of these rows."""
+        if self.rows is None:
+            return self
+        return Options(
+            {
+                name: [value[row] for row in rows] if isinstance(value, list) else value
+                for name, value in self.values.items()
+            }
+        )
+
+    def table(self, rows: int) -> NDArray[np.void]:
+        """Return one OPTIONS record a row, with the special values resolved.
+
+        Greedy is top-k 1. "All" is UNLIMITED. A row with no penalty has no window.
+        """
+        table = np.empty(rows, OPTIONS)
+        for name in OPTIONS.names or ():
+            table[name] = np.array(self.values[name], np.float64)  # None becomes NaN
+        table["top_k"] = np.where(table["top_k"] > 0, np.fmin(table["top_k"], UNLIMITED), UNLIMITED)
+        greedy = table["temperature"] == 0
+        table["top_k"][greedy] = table["temperature"][greedy] = 1
+        penalised = table["repetition_penalty"] != 1
+        penalised |= (table["frequency_penalty"] != 0) | (table["presence_penalty"] != 0)
+        table["window"] = np.fmin(table["window"], UNLIMITED) * penalised
+        return table
