@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from seqloom.errors import SeqloomError as SeqloomError
     from seqloom.ingest.build import build as build
+    from seqloom.ingest.episodes import build_episodes as build_episodes
     from seqloom.loading.loader import Loader as Loader
     from seqloom.sampling.sampler import Sampler as Sampler
     from seqloom.store.store import Store as Store
@@ -25,6 +26,7 @@ _HOMES = {
     "SeqloomError": "errors",
     "Store": "store.store",
     "build": "ingest.build",
+    "build_episodes": "ingest.episodes",
 }
 __all__ = list(_HOMES)
 

@@ -4,6 +4,10 @@ import sys
 
 import typer
 
+from seqloom.cli.build import build
+from seqloom.cli.export import export
+from seqloom.cli.inspect import inspect
+from seqloom.cli.verify import verify
 from seqloom.errors import SeqloomError
 
 app = typer.Typer(
@@ -13,6 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(build)
+app.command()(inspect)
+app.command()(verify)
+app.command()(export)
 
 
 def main() -> None:

@@ -1,0 +1,151 @@
+"""seqloom build"""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from seqloom.cli import options
+from seqloom.cli.inspect import show
+from seqloom.errors import SeqloomError
+
+if TYPE_CHECKING:
+    from seqloom.store.store import Store
+
+
+def _option(help: str, metavar: str = "COLUMN") -> Any:
+    return typer.Option(help=help, metavar=metavar)
+
+
+def build(
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE... PATH", help="Files, folders, globs or URLs, then the store's path."
+        ),
+    ],
+    tokenizer: Annotated[
+        str | None, _option("A hub name, folder, tokenizer.json or .model file.", "NAME")
+    ] = None,
+    text: Annotated[list[str] | None, _option("Columns of text.")] = None,
+    sentences: Annotated[
+        list[str] | None,
+        _option("A column of sentence lists, as in 'target=</s> {} </s>'.", "COLUMN[=FRAME]"),
+    ] = None,
+    chat: Annotated[str | None, _option("A column of chats.")] = None,
+    chat_template: Annotated[
+        str | None, _option("A Jinja template, or its file, for --chat.", "TEMPLATE")
+    ] = None,
+    completion: Annotated[
+        tuple[str, str] | None,
+        _option("A prompt's column or format string, and the answer's column.", "PROMPT ANSWER"),
+    ] = None,
+    end_token: Annotated[bool, typer.Option(help="Close a completion with the end token.")] = True,
+    ids: Annotated[list[str] | None, _option("Columns that hold ids already.")] = None,
+    loss_mask: Annotated[str | None, _option("The loss mask of the --ids column.")] = None,
+    special_ids: Annotated[
+        list[str] | None, _option("With no tokenizer, such as pad=0,end=2.", "ROLE=ID")
+    ] = None,
+    keep: Annotated[list[str] | None, _option("Plain columns to keep.")] = None,
+    names: options.Names = None,
+    format: options.Format = None,
+    delimiter: options.Delimiter = None,
+    encoding: options.Encoding = None,
+    split: options.Split = "line",
+    markers: Annotated[
+        list[str] | None, _option("Text that stands for one token.", "TEXT=TOKEN")
+    ] = None,
+    special_text: Annotated[
+        str | None, _option("What text that spells a special token becomes.", "literal|tokens")
+    ] = None,
+    bad_rows: Annotated[str, _option("Stop at a bad row, or list it.", "error|skip")] = "error",
+    key: Annotated[str | None, _option("The frames' array in an .npz file.", "NAME")] = None,
+    ends: Annotated[
+        list[str] | None, _option("Arrays, or .npy files, that flag episodes' ends.", "NAME")
+    ] = None,
+    ray: Annotated[
+        str | None, _option("Build on the Ray cluster that runs there, or 'auto'.", "ADDRESS")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another store.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Tokenize files into a store, or store the episodes of .npy and .npz files.
+
+    Run again, it finishes an interrupted build, or finds the store already there.
+    """
+    if len(paths) < 2:
+        raise SeqloomError("Give a source and then the store's path: seqloom build a.jsonl a.loom")
+    *sources, path = paths
+    roles = _pairs("--special-ids", options.comma_separated(special_ids), "pad=0")
+    frames = [entry.partition("=") for entry in sentences or ()]
+    given = {
+        "tokenizer": tokenizer,
+        "text": options.comma_separated(text),
+        "sentences": {name: frame or None for name, _, frame in frames} or None,
+        "chat": chat,
+        "chat_template": _template(chat_template),
+        "completion": completion,
+        "end_token": end_token,
+        "ids": options.comma_separated(ids),
+        "loss_mask": loss_mask,
+        "special_ids": roles and {k: int(v) if v.isdecimal() else v for k, v in roles.items()},
+        "keep": options.comma_separated(keep),
+        **options.reading(format, delimiter, encoding, names, split),
+        "markers": _pairs("--markers", markers, "'<mask>=<unused0>'"),
+        "special_text": special_text,
+        "bad_rows": bad_rows,
+    }
+    if key or ends or sources[0].lower().endswith((".npy", ".npz")):
+        store = _episodes(sources, path, key, ends, overwrite, {**given, "ray": ray})
+    else:
+        store = _tokens(sources, path, ray, {**given, "overwrite": overwrite})
+    show(store, json)
+
+
+def _tokens(sources: list[str], path: str, ray: str | None, given: dict[str, Any]) -> "Store":
+    from seqloom.ingest.build import build
+
+    if ray is None:
+        return build(sources, path, **given)
+    from seqloom.ingest.on_ray import connected
+
+    with connected(ray):
+        return build(sources, path, engine="ray", **given)
+
+
+def _episodes(
+    sources: list[str],
+    path: str,
+    key: str | None,
+    ends: list[str] | None,
+    overwrite: bool,
+    others: dict[str, Any],
+) -> "Store":
+    from seqloom.ingest.episodes import build_episodes
+
+    defaults = {"end_token": True, "split": "line", "bad_rows": "error"}
+    for name, value in others.items():
+        if value != defaults.get(name):
+            raise SeqloomError(
+                f"--{name.replace('_', '-')} does not apply to episodes, which take --key and "
+                "--ends. Leave it out."
+            )
+    ends = options.comma_separated(ends)
+    return build_episodes(sources, path, key=key, ends=ends, overwrite=overwrite)
+
+
+def _pairs(option: str, entries: list[str] | None, example: str) -> dict[str, str] | None:
+    for entry in entries or ():
+        if "=" not in entry[1:]:
+            raise SeqloomError(f"{option} takes pairs such as {example}, got {entry!r}.")
+    return dict(entry.rsplit("=", 1) for entry in entries) if entries else None
+
+
+def _template(value: str | None) -> str | None:
+    if value is None or "{{" in value or "{%" in value:
+        return value
+    try:
+        with open(os.path.expanduser(value), encoding="utf-8-sig") as file:
+            return file.read()
+    except (OSError, UnicodeDecodeError) as error:
+        raise SeqloomError(f"--chat-template takes a template or a UTF-8 file: {error}.") from None

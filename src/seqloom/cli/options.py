@@ -1,0 +1,56 @@
+"""The options and the printing that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+Format = Annotated[
+    str | None,
+    typer.Option(
+        help="text, csv, tsv, json, jsonl, parquet or arrow, if the file's name does not say."
+    ),
+]
+Delimiter = Annotated[
+    str | None, typer.Option(help="What separates a table's cells; \\t stands for a tab.")
+]
+Encoding = Annotated[str | None, typer.Option(help="The files' encoding, if it is not UTF-8.")]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(help="The column names of a file with no header, separated by commas."),
+]
+Split = Annotated[str, typer.Option(help="The rows of a text file: line, paragraph or file.")]
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="A store's path or URL.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def comma_separated(values: list[str] | None) -> list[str] | None:
+    """Return the names given as `--option a,b` or as `--option a --option b`."""
+    return [name for value in values for name in value.split(",")] if values else None
+
+
+def reading(
+    format: str | None,
+    delimiter: str | None,
+    encoding: str | None,
+    names: list[str] | None,
+    split: str,
+) -> dict[str, Any]:
+    """Return the reading options as the library's keyword arguments."""
+    return {
+        "format": format,
+        "delimiter": delimiter,
+        "encoding": encoding,
+        "names": comma_separated(names),
+        "split": split,
+    }
+
+
+def print_json(report: object) -> None:
+    """Print what `--json` asks for."""
+    print(json.dumps(report, indent=2))
+
+
+def printable(text: str) -> str:
+    """Return `text` with its control characters spelled out, so that a terminal obeys none."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

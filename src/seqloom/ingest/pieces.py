@@ -1,0 +1,165 @@
+"""The work that every engine runs: parts of a source in, shards and their receipts out.
+
+A source is cut into parts, and a part into pieces of at most one shard. The cuts depend on the
+source alone, so any engine, in any number of tries, writes the same files.
+"""
+
+import base64
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any, Protocol
+
+import orjson
+import pyarrow as pa
+
+from seqloom.ingest.draft import Draft
+from seqloom.ingest.rows import Rows, Tally
+from seqloom.store.folder import Folder
+from seqloom.store.manifest import Column, File, checksum
+from seqloom.store.shards import shard_chunks
+from seqloom.store.stored import SKIPPED
+from seqloom.threads import map_ahead
+
+RECEIPTS = "receipts"
+SHARD_BYTES = 256 << 20
+PART_BYTES = (32 << 20, 512 << 20)
+PARTS = 64
+
+
+def part_bytes_for(source_bytes: int | None) -> int:
+    """Choose parts that are many enough to share out, and few enough to map."""
+    least, most = PART_BYTES
+    return most if source_bytes is None else min(max(source_bytes // PARTS, least), most)
+
+
+class Part(Protocol):
+    """A stretch of a source that can be read by itself."""
+
+    def blocks(self) -> Iterator[Any]: ...
+
+
+class Work(Protocol):
+    """What turns a block into rows. `columns` need not know their final types yet."""
+
+    columns: list[Column]
+
+    def encode(self, block: Any) -> Rows: ...
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The receipt of a finished draft. `schema` is its shard's, as Arrow's bytes in base 64."""
+
+    part: int
+    index: int
+    blocks: int
+    ends_part: bool
+    tally: Tally
+    tokens: dict[str, int]
+    schema: str | None
+    shard: File | None = None
+    skipped: File | None = None
+
+    def encode(self) -> bytes:
+        """Return the receipt as a checksum and JSON."""
+        body = orjson.dumps(asdict(self))
+        return checksum([body]).encode() + body
+
+    @staticmethod
+    def decode(raw: bytes) -> "Piece | None":
+        """Return what `encode` was given, or None if the bytes have been damaged."""
+        if raw[:32] != checksum([raw[32:]]).encode():
+            return None
+        fields = orjson.loads(raw[32:])
+        files = {key: File(**fields[key]) for key in ("shard", "skipped") if fields[key]}
+        return Piece(**{**fields, **files, "tally": Tally(**fields["tally"])})
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A part, and where its unfinished pieces begin."""
+
+    number: int
+    part: Part
+    index: int = 0
+    blocks: int = 0
+
+
+def drafts(
+    work: Work,
+    assignments: Iterable[Assignment],
+    shard_bytes: float,
+    advance: Callable[[int], None],
+    overlap: bool = True,
+) -> Iterator[Draft]:
+    """Yield full drafts in order. With `overlap`, a thread encodes while this one reads."""
+
+    def read() -> Iterator[tuple[Assignment, Any]]:
+        for assignment in assignments:
+            for block in islice(assignment.part.blocks(), assignment.blocks, None):
+                yield assignment, block
+            yield assignment, None
+
+    def encode(item: tuple[Assignment, Any]) -> tuple[Assignment, Rows | None]:
+        return item[0], None if item[1] is None else work.encode(item[1])
+
+    draft = None
+    for assignment, rows in (map_ahead if overlap else map)(encode, read()):
+        if draft is None:
+            draft = Draft(work.columns, assignment.number, assignment.index, assignment.blocks)
+        if rows is None:
+            draft.ends_part = True
+            yield draft
+            draft = None
+            continue
+        if draft.size >= shard_bytes:
+            yield draft
+            draft = Draft(work.columns, draft.part, draft.index + 1, draft.blocks)
+        draft.add(rows)
+        advance(rows.tally.source_bytes)
+        if draft.part == draft.index == 0:
+            draft.tally.refuse_rendered_text()
+
+
+def piece_of(draft: Draft, batch: pa.RecordBatch | None, **files: File) -> Piece:
+    """Return the receipt of a draft whose rows are `batch`."""
+    tokens, schema = {}, None
+    if batch is not None:
+        lists = (field.name for field in batch.schema if pa.types.is_large_list(field.type))
+        tokens = {name: len(batch.column(name).values) for name in lists}
+        schema = base64.b64encode(batch.schema.serialize()).decode()
+    place = draft.part, draft.index, draft.blocks, draft.ends_part
+    return Piece(*place, draft.tally, tokens, schema, **files)
+
+
+def schema_of(text: str) -> pa.Schema:
+    """Return the schema that a receipt holds."""
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def write_piece(folder: Folder, data: str, draft: Draft) -> Piece:
+    """Write a draft's files into the data folder, and then its receipt."""
+    stem = f"{draft.part:06}-{draft.index:05}"
+
+    def write(chunks: Sequence[Any], suffix: str, rows: int = 0) -> File:
+        # Named by its contents, a file is safe from a second worker on the same part.
+        digest = checksum(chunks)
+        file = File(f"{stem}-{digest[:8]}{suffix}", sum(map(len, chunks)), digest, rows)
+        folder.write(f"{data}/{file.name}", chunks)
+        return file
+
+    batch, files = draft.take_batch(), {}
+    if batch is not None:
+        files["shard"] = write(shard_chunks(batch), ".arrow", batch.num_rows)
+    if draft.skipped:
+        lines = [orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in draft.skipped]
+        files["skipped"] = write(lines, SKIPPED)
+    piece = piece_of(draft, batch, **files)
+    folder.write(f"{data}/{RECEIPTS}/{stem}", [piece.encode()])
+    return piece
+
+
+def write_pieces(folder: Folder, data: str, full: Iterable[Draft]) -> Iterator[Piece]:
+    """Write each draft in a thread, while the next is being filled."""
+    return map_ahead(lambda draft: write_piece(folder, data, draft), full, ahead=1)

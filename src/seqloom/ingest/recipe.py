@@ -1,0 +1,154 @@
+"""Turns a block of a source into rows of ids, as a request asks."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from seqloom.errors import SeqloomError
+from seqloom.ingest.given import given_ids
+from seqloom.ingest.kept import plain
+from seqloom.ingest.request import Request
+from seqloom.ingest.rows import ASKED_ROWS, Rows, SpecialCounter, Tally, take_rows
+from seqloom.sources.blocks import BadRow, Block, Cells
+from seqloom.store.manifest import Column
+from seqloom.text.encoded import Encoded
+from seqloom.text.facts import TokenizerFacts
+
+Columns = Mapping[str, Any]  # a block's columns by name
+ASKED_KINDS = ("text", "sentences", "completion")
+
+
+class Recipe:
+    """The columns to read (`wanted`, `optional`) and to write (`columns`). It can be pickled."""
+
+    def __init__(self, request: Request, encoder: Any, facts: TokenizerFacts) -> None:
+        self.columns: list[Column] = []
+        self.wanted: dict[str, Cells] = {}
+        self.optional: list[str] = []
+        self.template: str | None = None
+        self._request = request
+        self._dtype = "uint16" if (facts.vocab_size or 0) <= 2**16 else "uint32"
+        self._makers: dict[str, Callable[[Columns], Encoded]] = {}
+        unknown = () if facts.unknown is None else (facts.unknown,)
+        self._count_special = SpecialCounter((*facts.special, *unknown))
+        self._add_tokenized(request, encoder)
+        for name in request.ids:
+            reads = [name] if request.loss_mask is None else [name, request.loss_mask]
+            make = partial(given_ids, name, request.loss_mask)
+            self._add(name, "ids", make, reads, Cells.IDS, request.loss_mask is not None)
+        for name in request.keep:
+            self.wanted.setdefault(name, Cells.PLAIN)
+            self.columns.append(Column(name, "kept", ragged=False))
+        self.optional = [name for name in self.optional if name not in request.keep]
+
+    def _add_tokenized(self, request: Request, encoder: Any) -> None:
+        for name in request.text:
+            self._add(name, "text", partial(_encode, encoder, name), [name], Cells.TEXT)
+        for name, frame in request.sentences:
+            from seqloom.text.sentences import SentenceEncoder
+
+            make = partial(_encode, SentenceEncoder(encoder, frame), name)
+            self._add(name, "sentences", make, [name], Cells.SENTENCES)
+        if request.completion:
+            from seqloom.text.completion import CompletionEncoder
+
+            prompt, answer = request.completion
+            pairs = CompletionEncoder(encoder, prompt, answer, request.end_token)
+            self._add(answer, "completion", pairs.encode, list(pairs.columns), Cells.TEXT, True)
+        if request.chat is not None:
+            from seqloom.text.chat import ChatEncoder
+
+            chats = ChatEncoder(encoder, request.chat_template)
+            self.template = chats.template
+            taken = {*self.wanted, *request.ids, request.chat}
+            self.optional = [name for name in chats.SIDE_COLUMNS if name not in taken]
+            make = partial(_encode_chats, chats, request.chat, tuple(self.optional))
+            self._add(
+                request.chat, "chat", make, [request.chat, *self.optional], Cells.OBJECT, True
+            )
+
+    def _add(
+        self,
+        name: str,
+        kind: str,
+        make: Callable[[Columns], Encoded],
+        reads: list[str],
+        cells: Cells,
+        has_mask: bool = False,
+    ) -> None:
+        for read in reads:
+            if (other := self.wanted.setdefault(read, cells)) is not cells:
+                raise SeqloomError(
+                    f'Column "{read}" cannot be both {other.value} and {cells.value}. Name it once.'
+                )
+        self._makers[name] = make
+        self.columns.append(Column(name, kind, self._dtype, has_mask=has_mask))
+
+    def encode(self, block: Block) -> Rows:
+        """Return a block's good rows. Unless bad rows are skipped, refuse the first."""
+        self._refuse(block.bad)
+        count = len(block)
+        tokens = {name: make(block.columns) for name, make in self._makers.items()} if count else {}
+        kept = {name: block.columns[name] for name in self._request.keep}
+        faults = {
+            row: (name, cause)
+            for name, encoded in reversed(tokens.items())
+            for row, cause in encoded.bad.items()
+        }
+        bad = list(block.bad)
+        for row, (name, cause) in sorted(faults.items()):
+            bad.append(BadRow(block.place(row), name, cause.rstrip(".")))
+            self._refuse(bad)
+        if faults:
+            good = np.ones(count, np.bool_)
+            good[list(faults)] = False
+            tokens = {name: take_rows(encoded, good) for name, encoded in tokens.items()}
+            kept = {name: _filtered(cells, good) for name, cells in kept.items()}
+        return Rows(
+            tokens,
+            {name: self._count_special(encoded) for name, encoded in tokens.items()},
+            self._tally(block, tokens, count - len(faults), len(bad)),
+            {name: plain(name, cells) for name, cells in kept.items()},
+            [vars(row) for row in bad],
+        )
+
+    def _refuse(self, bad: list[BadRow]) -> None:
+        if bad and self._request.bad_rows == "error":
+            raise SeqloomError(
+                f'{bad[0]}\nMend the row, or pass bad_rows="skip" to build without it.'
+            )
+
+    def _tally(self, block: Block, tokens: dict[str, Encoded], rows: int, bad: int) -> Tally:
+        spelled = {name: e.spelled for name, e in tokens.items() if e.spelled is not None}
+        counts = {
+            "bad_rows": bad,
+            "blank_rows": block.blank_rows,
+            "empty_cells": block.empty_cells,
+            "spelled_rows": np.count_nonzero(np.logical_or.reduce([*spelled.values()])),
+        }
+        asked = {
+            column.name: np.flatnonzero(spelled[column.name][:ASKED_ROWS]).tolist()
+            for column in self.columns
+            if column.name in spelled
+            and column.kind in ASKED_KINDS
+            and self._request.special_text is None
+        }
+        return Tally(rows, int(block.source_bytes), {k: int(n) for k, n in counts.items()}, asked)
+
+
+def _encode(encoder: Any, name: str, columns: Columns) -> Encoded:
+    encoded: Encoded = encoder.encode(columns[name])
+    return encoded
+
+
+def _encode_chats(chats: Any, name: str, side: tuple[str, ...], columns: Columns) -> Encoded:
+    encoded: Encoded = chats.encode(columns[name], {key: columns[key] for key in side})
+    return encoded
+
+
+def _filtered(cells: pa.Array | list[object], good: Any) -> pa.Array | list[object]:
+    return list(compress(cells, good)) if isinstance(cells, list) else cells.filter(good)

@@ -1,0 +1,248 @@
+"""Runs a build: in memory, or at a path where it can be resumed, shared and replaced."""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from seqloom import __version__
+from seqloom.checks import one_of
+from seqloom.errors import SeqloomError
+from seqloom.ingest.ledger import Ledger
+from seqloom.ingest.pieces import (
+    RECEIPTS,
+    SHARD_BYTES,
+    Assignment,
+    Part,
+    Piece,
+    Work,
+    drafts,
+    part_bytes_for,
+    piece_of,
+    write_pieces,
+)
+from seqloom.progress import progress
+from seqloom.store.folder import BUILD_LOCK, TEMPORARY, Folder, RemoteFolder, Unreachable, folder_at
+from seqloom.store.manifest import (
+    DATA_FOLDER,
+    MANIFEST,
+    File,
+    Manifest,
+    NewerFormat,
+    checksum,
+    digest_of,
+)
+from seqloom.store.shards import Shards, read_shard
+from seqloom.store.store import Store, store_of
+from seqloom.store.stored import TOKENIZER
+from seqloom.store.versions import READERS, current_manifest, make_current
+from seqloom.text.facts import TokenizerFacts
+from seqloom.threads import map_ahead
+
+Advance = Callable[[int], None]
+Engine = Callable[[Work, Iterable[Assignment], Folder, str, int, Advance], Iterator[Piece]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a build needs. `identity` changes whenever the rows may; None is never the same."""
+
+    work: Work
+    parts: Callable[[int], Iterable[Part]]
+    source_bytes: int | None
+    identity: Callable[[], str | None]
+    facts: TokenizerFacts
+    tokenizer: Any = None
+
+
+def run(job: Job, path: Any, overwrite: object, engine: str = "local") -> Store:
+    """Return the job's store: in memory if `path` is None, else there."""
+    replacing = one_of("overwrite", overwrite, (False, True))
+    if path is None:
+        if engine != "local":
+            raise SeqloomError(f'engine="{engine}" needs a path that every worker can write to.')
+        return _build_in_memory(job)
+    _build_at(job, folder_at(path), replacing, run_here)
+    return Store(path)
+
+
+def _build_in_memory(job: Job) -> Store:
+    ledger, batches, skipped = Ledger(), {}, []
+    part_bytes = part_bytes_for(job.source_bytes)
+    # Ids alone leave a second thread nothing to do, and come too often for a progress bar.
+    slow = job.tokenizer is not None and any(
+        c.kind not in ("ids", "kept") for c in job.work.columns
+    )
+    with progress("Building", job.source_bytes) if slow else nullcontext(int) as advance:
+        parts = ledger.unfinished(job.parts(part_bytes), advance)
+        for draft in drafts(job.work, parts, SHARD_BYTES, advance, overlap=slow):
+            batches[draft.part, draft.index] = batch = draft.take_batch()
+            skipped += draft.skipped
+            ledger.add(piece_of(draft, batch))
+    manifest = ledger.manifest(job.work.columns, job.facts, lambda p: batches[p.part, p.index])
+    filled = [batch for batch in batches.values() if batch is not None]
+    return store_of(Shards(manifest, filled, job.tokenizer, skipped))
+
+
+def run_here(
+    work: Work,
+    assignments: Iterable[Assignment],
+    folder: Folder,
+    data: str,
+    shard_bytes: int,
+    advance: Advance,
+) -> Iterator[Piece]:
+    """The local engine: reading, encoding and writing each have a thread."""
+    with closing(drafts(work, assignments, shard_bytes, advance)) as full:
+        yield from write_pieces(folder, data, full)
+
+
+def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> None:
+    """See that `folder` holds the job's store, building whatever of it is missing."""
+    identity = job.identity()
+    if _is_built(folder, identity, overwrite):  # needs no lock, so a read-only store is found
+        return
+    try:
+        with folder.only_writer():
+            if not _is_built(folder, identity, overwrite):
+                _build(job, folder, identity, overwrite, engine)
+    except OSError as error:
+        raise Unreachable(
+            f"The build of {folder.place} stopped: {error}. Mend that and run the same build "
+            "again, which goes on from the shards that are finished."
+        ) from error
+
+
+def _is_built(folder: Folder, identity: str | None, overwrite: bool) -> bool:
+    """Say whether the store is there already; refuse a place that may not be written."""
+    try:
+        names = list(folder.sizes())
+    except NotADirectoryError:
+        raise SeqloomError(f"{folder.place} is a file. Give the store another path.") from None
+    if MANIFEST not in names and all(map(_is_ours, names)):
+        return False
+    if not any(map(DATA_FOLDER.fullmatch, names)) and not _has_manifest(folder):
+        raise SeqloomError(
+            f"{folder.place} is a folder that is not a store (it holds {min(names)!r}), and is "
+            "never replaced. Give the store another path."
+        )
+    if MANIFEST not in names:
+        return False
+    try:
+        same = identity is not None and current_manifest(folder).build == identity
+        if same and overwrite:
+            Store(folder.place).verify()
+    except SeqloomError as error:
+        if overwrite and not isinstance(error, Unreachable):
+            return False
+        raise
+    if not same and not overwrite:
+        cause = (
+            "a source that is an iterable never counts as the same"
+            if identity is None
+            else "it was built from another source, tokenizer or options"
+        )
+        raise SeqloomError(
+            f"{folder.place} already holds a store, and {cause}. Pass overwrite=True to replace "
+            "it, or give another path."
+        )
+    return same
+
+
+def _is_ours(name: str) -> bool:
+    return name == BUILD_LOCK or bool(DATA_FOLDER.fullmatch(name) or TEMPORARY.fullmatch(name))
+
+
+def _has_manifest(folder: Folder) -> bool:
+    try:
+        current_manifest(folder)
+    except NewerFormat:
+        pass
+    except SeqloomError:
+        return False
+    return True
+
+
+def _build(job: Job, folder: Folder, identity: str | None, overwrite: bool, engine: Engine) -> None:
+    part_bytes = part_bytes_for(job.source_bytes)
+    shard_bytes = min(part_bytes, SHARD_BYTES)
+    # The same try finds the same folder again, and it is never that of the store it replaces.
+    replaced = checksum([folder.read(MANIFEST) or b""])
+    attempt = identity or uuid.uuid4().hex, replaced, __version__, part_bytes, shard_bytes
+    data = f"data-{digest_of(*attempt)[:16]}"
+    ledger = Ledger()
+    try:
+        for piece in _finished_pieces(folder, data):
+            ledger.add(piece)
+        with progress(f"Building {Path(folder.place).name}", job.source_bytes) as advance:
+            parts = ledger.unfinished(job.parts(part_bytes), advance)
+            with closing(engine(job.work, parts, folder, data, shard_bytes, advance)) as pieces:
+                for piece in pieces:
+                    ledger.add(piece)
+        manifest = ledger.manifest(job.work.columns, job.facts, partial(_batch_of, folder, data))
+        files = [*manifest.files, *_write_side_files(folder, data, job.tokenizer)]
+    except BaseException as error:
+        if identity is None or _is_refusal(error) or not folder.sizes(f"{data}/{RECEIPTS}"):
+            folder.remove([data])
+        raise
+    if isinstance(folder, RemoteFolder) and _is_built(folder, identity, overwrite):
+        folder.remove([f"{data}/{RECEIPTS}"])  # with no lock, another build may have come first
+        return
+    _publish(folder, replace(manifest, build=identity, data=data, files=files))
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Say whether the same build would fail again, which makes its finished shards useless."""
+    causes = error, error.__cause__, error.__context__
+    faults = any(isinstance(cause, Unreachable | OSError) for cause in causes)
+    return isinstance(error, SeqloomError) and not faults
+
+
+def _finished_pieces(folder: Folder, data: str) -> Iterator[Piece]:
+    sizes = folder.sizes(data)
+    names = [name for name in folder.sizes(f"{data}/{RECEIPTS}") if not TEMPORARY.fullmatch(name)]
+    for raw in map_ahead(lambda name: folder.read(f"{data}/{RECEIPTS}/{name}"), names, 8, 16):
+        piece = Piece.decode(raw or b"")
+        if piece and all(sizes.get(f.name) == f.size for f in (piece.shard, piece.skipped) if f):
+            yield piece
+
+
+def _batch_of(folder: Folder, data: str, piece: Piece) -> pa.RecordBatch:
+    assert piece.shard is not None
+    return read_shard(pa.py_buffer(folder.read(f"{data}/{piece.shard.name}")))
+
+
+def _write_side_files(folder: Folder, data: str, tokenizer: Any) -> list[File]:
+    contents = {READERS: b"Each reader of these shards holds a shared lock on this file.\n"}
+    if tokenizer is not None:
+        from seqloom.text.tokenizer import save_tokenizer
+
+        with tempfile.TemporaryDirectory() as scratch:
+            save_tokenizer(tokenizer, Path(scratch))
+            paths = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
+            saved = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
+        home = f"{TOKENIZER}{checksum(saved.values())[:8]}"
+        contents |= {f"{home}/{name}": raw for name, raw in saved.items()}
+    for name, raw in contents.items():
+        folder.write(f"{data}/{name}", [raw])
+    return [File(name, len(raw), checksum([raw])) for name, raw in contents.items()]
+
+
+def _publish(folder: Folder, manifest: Manifest) -> None:
+    sizes = folder.sizes(manifest.data)
+    for shard in manifest.shards:
+        if sizes.get(shard.name) != shard.size:
+            raise Unreachable(
+                f"{folder.place}/{manifest.data}/{shard.name} was written and is not there. Give "
+                "a path that every worker shares and no other build uses, and build again."
+            )
+    make_current(folder, manifest)
+    listed = {file.name.partition("/")[0] for file in (*manifest.shards, *manifest.files)}
+    strays = [f"{manifest.data}/{name}" for name in sizes if name not in listed]
+    folder.remove([*strays, *filter(TEMPORARY.fullmatch, folder.sizes())])

@@ -1,0 +1,155 @@
+"""A folder, on this machine or at an fsspec URL, in which each file appears whole or not at all."""
+
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from seqloom.errors import SeqloomError
+from seqloom.store.locks import only_writer
+from seqloom.store.manifest import digest_of
+
+Result = TypeVar("Result")
+
+BUILD_LOCK = "build.lock"
+TEMPORARY = re.compile(r".+\.[0-9a-f]{32}\.tmp")
+RETRY_SECONDS = (0.2, 1.0, 3.0, 10.0)
+_URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+
+
+class Folder:
+    """A folder on a mounted file system. Names are relative to it, with forward slashes."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+
+    @property
+    def local(self) -> Path:
+        """Where this machine maps the files from."""
+        return Path(self.place)
+
+    def only_writer(self) -> AbstractContextManager[None]:
+        """Wait until no other process writes here."""
+        return only_writer(Path(self.place, BUILD_LOCK))
+
+    def sizes(self, name: str = "") -> dict[str, int]:
+        """Return the entries of a subfolder with their sizes; nothing if it does not exist."""
+        sizes = {}
+        with suppress(FileNotFoundError), os.scandir(Path(self.place, name)) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
+        return sizes
+
+    def read(self, name: str) -> bytes | None:
+        """Return a file's contents, or None if it does not exist."""
+        try:
+            return Path(self.place, name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, name: str, chunks: Iterable[Any]) -> None:
+        """Write a file from buffers. It is on the disk before it has its name."""
+        path = Path(self.place, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+        try:
+            with temporary.open("wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def remove(self, names: Sequence[str]) -> None:
+        """Delete files and subfolders, where they exist."""
+        for name in names:
+            path = Path(self.place, name)
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
+
+class RemoteFolder(Folder):
+    """A folder in an object store, which publishes an upload only once it is complete."""
+
+    @property
+    def local(self) -> Path:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "seqloom")
+        return Path(os.environ.get("SEQLOOM_CACHE") or home).absolute() / digest_of(self.place)
+
+    def only_writer(self) -> AbstractContextManager[None]:
+        return nullcontext()  # object stores have no locks; files are named by their contents
+
+    def sizes(self, name: str = "") -> dict[str, int]:
+        def listing(system: Any, path: str) -> dict[str, int]:
+            system.invalidate_cache()
+            entries = system.ls(path, detail=True)
+            if any(e["type"] == "file" and e["name"] == path for e in entries):
+                raise NotADirectoryError(path)
+            names = ((e["name"].rstrip("/"), e["size"] or 0) for e in entries)
+            return {name.rpartition("/")[2]: size for name, size in names if name != path}
+
+        return self.call(listing, name) or {}
+
+    def read(self, name: str) -> bytes | None:
+        return self.call(lambda system, path: bytes(system.cat_file(path)), name)
+
+    def write(self, name: str, chunks: Iterable[Any]) -> None:
+        def upload(system: Any, path: str) -> bool:
+            system.pipe_file(path, contents)
+            return True
+
+        contents = b"".join(chunks)
+        if not self.call(upload, name):
+            raise SeqloomError(f"{self.place} cannot be written: its bucket does not exist.")
+
+    def remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.call(lambda system, path: system.rm(path, recursive=True), name)
+
+    def call(self, action: Callable[[Any, str], Result], name: str) -> Result | None:
+        """Return `action(file system, path of name)`, with retries; None if that is not found."""
+        from fsspec.core import url_to_fs
+
+        try:
+            system, root = url_to_fs(self.place)
+        except (ImportError, ValueError) as error:
+            raise SeqloomError(f"{self.place} cannot be opened: {error}") from None
+        pauses = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return action(system, f"{root}/{name}".rstrip("/"))
+            except FileNotFoundError:
+                return None
+            except NotADirectoryError:
+                raise
+            except Exception as error:  # each file system has errors of its own
+                pause = None if isinstance(error, PermissionError) else next(pauses, None)
+                if pause is None:
+                    raise Unreachable(
+                        f"{self.place}/{name}: {str(error).rstrip('.')}. Check the connection "
+                        "and the credentials, and try again: finished files are kept."
+                    ) from error
+                time.sleep(pause)
+
+
+class Unreachable(SeqloomError):
+    """A fault of the disk or network, after which the same call may succeed."""
+
+
+def folder_at(path: object) -> Folder:
+    """Return the folder at a path or URL."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise SeqloomError(f"path must be a path or a URL, got {path!r}.")
+    place = os.fsdecode(path).removeprefix("file://")
+    if _URL.match(place):
+        return RemoteFolder(place.rstrip("/"))
+    return Folder(os.path.abspath(os.path.expanduser(place)))

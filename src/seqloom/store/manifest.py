@@ -1,0 +1,159 @@
+"""manifest.json: what a store holds, and the size and checksum of each of its files."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+import xxhash
+
+from seqloom.checks import one_of, whole_number
+from seqloom.errors import SeqloomError
+from seqloom.text.facts import TokenizerFacts
+
+MANIFEST = "manifest.json"
+FORMAT = "seqloom"
+VERSION = 1
+MAX_ROW_TOKENS = 2**31 - 1
+DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+TOKEN_KINDS = ("text", "ids", "sentences", "chat", "completion", "episodes")
+
+# No part of a name starts with a dot or a slash, so none leads out of the store.
+_FILE_NAME = re.compile(r"\w[\w .+-]*(/\w[\w .+-]*)*")
+_OPENING = b'{\n  "checksum": "%s",'
+_OPENING_BYTES = len(_OPENING % bytes(32))
+
+
+def checksum(chunks: Iterable[Any]) -> str:
+    """Return the XXH3-128 of the bytes in `chunks`, as 32 hexadecimal digits."""
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def digest_of(*values: object) -> str:
+    """Return the checksum of JSON-like values."""
+    return checksum([orjson.dumps(values, option=orjson.OPT_SORT_KEYS)])
+
+
+@dataclass(frozen=True)
+class File:
+    """A file of the data folder. `rows` is 0 unless it is a shard."""
+
+    name: str
+    size: int
+    checksum: str
+    rows: int = 0
+
+    def __post_init__(self) -> None:
+        if not _FILE_NAME.fullmatch(self.name):
+            raise SeqloomError(f"{self.name!r} is not the name of a file inside the store.")
+        if not (type(self.size) is type(self.rows) is int and 0 <= self.rows <= self.size):
+            raise SeqloomError(f"{self.name!r} cannot hold {self.rows!r} rows in {self.size!r} B.")
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column. `dtype` is NumPy's name for the values of a ragged one, else Arrow's type."""
+
+    name: str
+    kind: str
+    dtype: str = "uint16"
+    ragged: bool = True
+    has_mask: bool = False
+    tokens: int = 0
+    frame_size: int | None = None
+
+    def __post_init__(self) -> None:
+        one_of("kind", self.kind, (*TOKEN_KINDS, "kept"))
+        whole_number("tokens", self.tokens, least=0)
+        if self.kind != "kept":
+            one_of("dtype", self.dtype, ("uint16", "uint32"))
+        elif self.ragged and np.dtype(self.dtype).kind not in "biuf":
+            raise SeqloomError(f"{self.dtype!r} is not a type of number.")
+        if self.kind == "episodes":
+            whole_number("frame_size", self.frame_size)
+
+    @property
+    def mask_name(self) -> str:
+        """The name of its loss mask in a shard."""
+        return f"{self.name}.mask"
+
+    @property
+    def special_name(self) -> str:
+        """The name of its rows' counts of special ids in a shard."""
+        return f"{self.name}.special"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The description of a store. `build` identifies the inputs; None matches no other build."""
+
+    columns: list[Column]
+    facts: TokenizerFacts
+    counts: dict[str, int]
+    build: str | None = None
+    data: str = ""
+    shards: list[File] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
+
+    def encode(self) -> bytes:
+        """Return the file's bytes. Its first key is the checksum of all that follows."""
+        fields = {"format": FORMAT, "version": VERSION, **vars(self), "facts": self.facts.to_json()}
+        body = orjson.dumps(fields, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)[1:]
+        return _OPENING % checksum([body]).encode() + body
+
+
+class NewerFormat(SeqloomError):
+    """A store that a later release wrote."""
+
+
+def damaged(place: str, cause: str) -> SeqloomError:
+    """Return the refusal of a damaged file."""
+    return SeqloomError(
+        f"{place} is damaged: {cause.rstrip('.')}. Restore it from a copy, or build the store "
+        "again with overwrite=True."
+    )
+
+
+def decode_manifest(raw: bytes, place: str) -> Manifest:
+    """Parse and check the bytes of the manifest at `place`."""
+    try:
+        fields = orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        raise damaged(place, f"it is not JSON ({error})") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise SeqloomError(f"{place} is not the manifest of a seqloom store.")
+    if isinstance(version := fields.get("version"), int) and version > VERSION:
+        raise NewerFormat(
+            f"{place} has format {version}, which is newer than the format {VERSION} that this "
+            "seqloom reads. Upgrade seqloom."
+        )
+    if raw[:_OPENING_BYTES] != _OPENING % checksum([raw[_OPENING_BYTES:]]).encode():
+        raise damaged(place, "its checksum does not match its contents")
+    try:
+        return _from_fields(fields)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise damaged(place, cause) from None
+
+
+def _from_fields(fields: dict[str, Any]) -> Manifest:
+    one_of("version", fields["version"], (VERSION,))
+    if not DATA_FOLDER.fullmatch(fields["data"]):
+        raise SeqloomError(f"{fields['data']!r} is not the name of a folder inside the store.")
+    shards = [File(**shard) for shard in fields["shards"]]
+    if not shards or not all(shard.rows for shard in shards):
+        raise SeqloomError("it lists no shard, or one with no rows.")
+    return Manifest(
+        columns=[Column(**column) for column in fields["columns"]],
+        facts=TokenizerFacts.from_json(fields["facts"]),
+        counts={name: whole_number(name, count, 0) for name, count in fields["counts"].items()},
+        build=fields["build"],
+        data=fields["data"],
+        shards=shards,
+        files=[File(**file) for file in fields["files"]],
+    )

@@ -1,0 +1,99 @@
+"""Writes a token column as Megatron's indexed dataset, a document a row.
+
+PREFIX.bin   every id, as uint16 or int32
+PREFIX.idx   "MMIDIDX\\0\\0", version u64, type code u8, n u64, n + 1 u64,
+             lengths i32 (n), byte offsets i64 (n), documents' first sequences i64 (n + 1)
+"""
+
+import struct
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.errors import SeqloomError
+from seqloom.progress import progress
+from seqloom.store.columns import RaggedColumn
+from seqloom.store.folder import Folder
+from seqloom.store.store import Store
+from seqloom.text.encoded import offsets_of
+from seqloom.threads import map_ahead
+
+TYPE_CODES = {"uint16": 8, "int32": 4}
+BLOCK_TOKENS = 1 << 21
+
+
+def write_megatron(
+    store: Store, prefix: str, column: str | None, *, frame: bool, overwrite: bool
+) -> int:
+    """Export a whole store, and return the tokens written. See `seqloom export --help`."""
+    names = store.token_columns
+    if (column is None and len(names) > 1) or (column or names[0]) not in names:
+        raise SeqloomError(f"The store's token columns are {names}. Name one with --column.")
+    tokens: RaggedColumn = store[column or names[0]]
+    if tokens.has_mask:
+        raise SeqloomError(
+            f'Column "{tokens.name}" has a loss mask, which Megatron\'s files cannot hold. Use '
+            "store.to_arrow(), or build the rows again as text."
+        )
+    path = Path(prefix).expanduser().absolute()
+    for file in (Path(f"{path}.bin"), Path(f"{path}.idx")):
+        if file.exists() and not overwrite:
+            raise SeqloomError(f"{file} exists. Pass --overwrite, or give another prefix.")
+
+    facts, framed = store.facts, frame and tokens.kind == "text"
+    begin, end = (facts.prefix, facts.end) if framed else ((), None)
+    dtype = "uint16" if tokens.dtype == np.uint16 else "int32"
+    lengths: list[NDArray[Any]] = []
+
+    def chunks() -> Iterator[Any]:
+        blocks = _blocks(tokens, len(store.manifest.shards))
+        with progress("Exporting", len(store)) as advance:
+            for ids, sizes in map_ahead(lambda block: _framed(*block, begin, end), blocks):
+                if dtype == "int32" and ids.max(initial=0) >= 2**31:
+                    raise SeqloomError(f"Megatron's ids are int32, and the store has {ids.max()}.")
+                lengths.append(sizes.astype(np.int32))
+                advance(len(sizes))
+                yield ids.astype(tokens.dtype, copy=False).data
+
+    folder = Folder(str(path.parent))
+    folder.write(f"{path.name}.bin", chunks())
+    sizes, count = np.concatenate(lengths), len(store)
+    offsets = offsets_of(sizes)
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, TYPE_CODES[dtype], count, count + 1)
+    arrays = sizes, offsets[:-1] * tokens.dtype.itemsize, np.arange(count + 1, dtype=np.int64)
+    folder.write(f"{path.name}.idx", [header, *(array.data for array in arrays)])
+    return int(offsets[-1])
+
+
+def _blocks(tokens: RaggedColumn, shards: int) -> Iterator[tuple[NDArray[Any], NDArray[np.int64]]]:
+    """Yield the ids and offsets of a few MB of rows at a time."""
+    for offsets, values, _ in map(tokens.shard, range(shards)):
+        cuts = offsets.searchsorted(np.arange(BLOCK_TOKENS, offsets[-1], BLOCK_TOKENS))
+        bounds = np.unique([0, *cuts, len(offsets) - 1])
+        for first, last in pairwise(bounds):
+            yield values[offsets[first] : offsets[last]], offsets[first : last + 1] - offsets[first]
+
+
+def _framed(
+    ids: NDArray[Any], offsets: NDArray[np.int64], begin: tuple[int, ...], end: int | None
+) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """Return ids and lengths, with `begin` and `end` on each row that does not have them yet."""
+    lengths = np.diff(offsets)
+    if not begin and end is None:
+        return ids, lengths
+    padded = ids if len(ids) else np.zeros(1, ids.dtype)
+    frame = np.array([*begin, end or 0], ids.dtype)
+    # (rows, frame): where each framing token goes, and whether the row lacks it
+    places = np.column_stack([*[offsets[:-1]] * len(begin), offsets[1:]])
+    lacks = np.zeros(places.shape, np.bool_)
+    if begin:
+        opening = padded.take(offsets[:-1], mode="clip") == begin[0]
+        lacks[:, :-1] = ((lengths == 0) | ~opening)[:, None]
+    if end is not None:
+        lacks[:, -1] = (lengths == 0) | (padded.take(offsets[1:] - 1, mode="clip") != end)
+    added = np.broadcast_to(frame, places.shape)[lacks]
+    return np.insert(ids, places[lacks], added), lengths + lacks.sum(axis=1)

@@ -1,0 +1,150 @@
+"""A store on disk: opens its folder, maps its shards and checks its files."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from seqloom.errors import SeqloomError
+from seqloom.progress import progress
+from seqloom.store.folder import Folder, RemoteFolder, folder_at
+from seqloom.store.locks import lock
+from seqloom.store.manifest import (
+    MANIFEST,
+    File,
+    Manifest,
+    checksum,
+    damaged,
+    decode_manifest,
+)
+from seqloom.store.remote import local_files
+from seqloom.store.shards import Shards, read_shard
+from seqloom.store.versions import READERS, RETIRED, current_manifest, release
+from seqloom.threads import core_count, map_ahead
+
+TOKENIZER = "tokenizer-"
+SKIPPED = ".skipped.jsonl"
+READ_BYTES = 1 << 20
+
+
+class StoredShards(Shards):
+    """The shards that `manifest` lists in `folder`, or in its local copy."""
+
+    def __init__(self, manifest: Manifest, folder: Folder) -> None:
+        super().__init__(manifest, [None] * len(manifest.shards))
+        self.path = folder.place if isinstance(folder, RemoteFolder) else folder.local
+        self._data = folder.local / manifest.data
+        self._check_sizes()
+        lease = (self._data / READERS).open("rb")
+        weakref.finalize(self, release, lease, self._data)
+        if not lock(lease, shared=True):
+            raise damaged(str(self._data), "it was deleted while it was being opened")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (str(self.path), self.manifest.data, self.fingerprint)
+
+    def place(self, shard: int) -> str:
+        return str(self._data / self.manifest.shards[shard].name)
+
+    def tokenizer(self) -> Any:
+        files = [file for file in self.manifest.files if file.name.startswith(TOKENIZER)]
+        if files and self._tokenizer is None:
+            from seqloom.text.tokenizer import open_tokenizer
+
+            for file in files:
+                self._check_contents(file)
+            self._tokenizer = open_tokenizer(self._data / files[0].name.partition("/")[0])
+        return self._tokenizer
+
+    def skipped(self) -> Iterator[dict[str, Any]]:
+        for file in self.manifest.files:
+            if file.name.endswith(SKIPPED):
+                self._check_contents(file)
+                yield from map(orjson.loads, (self._data / file.name).read_bytes().splitlines())
+
+    def verify(self) -> None:
+        current_manifest(Folder(str(self._data.parent)))
+        self._check_sizes()
+        files, cores = [*self.manifest.shards, *self.manifest.files], core_count()
+        with progress("Verifying", sum(file.size for file in files)) as advance:
+            for size in map_ahead(self._check_contents, files, cores, 2 * cores):
+                advance(size)
+
+    def _check_contents(self, file: File) -> int:
+        if file_checksum(self._data / file.name) != file.checksum:
+            raise damaged(str(self._data / file.name), "its checksum does not match the manifest")
+        return file.size
+
+    def _check_sizes(self) -> None:
+        files = [*self.manifest.shards, *self.manifest.files]
+        if not any(file.name == READERS for file in files):
+            raise damaged(str(self._data.parent / MANIFEST), f"it does not list {READERS}")
+        for file in files:
+            path = f"{self._data}{os.sep}{file.name}"
+            try:
+                size = os.stat(path).st_size
+            except (FileNotFoundError, NotADirectoryError):
+                raise damaged(path, "it is missing") from None
+            if size != file.size:
+                raise damaged(path, f"it has {size:,} bytes, and should have {file.size:,}")
+
+    def _row_counts(self) -> list[int]:
+        return [shard.rows for shard in self.manifest.shards]
+
+    def _checksums(self) -> list[str]:
+        return [shard.checksum for shard in self.manifest.shards]
+
+    def _batch(self, shard: int) -> pa.RecordBatch:
+        if self._batches[shard] is None:
+            path = self.place(shard)
+            # The map outlives the descriptor, so thousands of shards hold none open.
+            with pa.memory_map(path) as file:
+                try:
+                    batch = read_shard(file)
+                except (pa.ArrowException, OSError, ValueError) as error:
+                    raise damaged(path, str(error)) from None
+            if batch.num_rows != self.manifest.shards[shard].rows:
+                raise damaged(path, f"it has {batch.num_rows:,} rows, unlike the manifest")
+            self._batches[shard] = batch
+        return self._batches[shard]
+
+
+def file_checksum(path: Path) -> str:
+    """Return the checksum of a file's contents."""
+    buffer = memoryview(bytearray(READ_BYTES))
+    with path.open("rb", buffering=0) as file:
+        return checksum(buffer[:count] for count in iter(lambda: file.readinto(buffer), 0))
+
+
+def open_shards(path: str | os.PathLike[str]) -> StoredShards:
+    """Open the store at a path or URL. A remote one is fetched first."""
+    folder = folder_at(path)
+    while True:
+        manifest = current_manifest(folder)
+        try:
+            with local_files(folder, manifest):
+                return StoredShards(manifest, folder)
+        except (SeqloomError, FileNotFoundError):
+            if current_manifest(folder).data == manifest.data:  # else it was replaced just now
+                raise
+
+
+def _reopen(path: str, data: str, fingerprint: str) -> StoredShards:
+    """Open the rows that were pickled, also if the store has been replaced since."""
+    folder = folder_at(path)
+    for place in (folder.local / MANIFEST, folder.local / data / RETIRED):
+        with suppress(FileNotFoundError, SeqloomError):
+            manifest = decode_manifest(place.read_bytes(), str(place))
+            if manifest.data == data:
+                shards = StoredShards(manifest, folder)
+                break
+    else:
+        shards = open_shards(path)
+    if shards.fingerprint != fingerprint:
+        raise SeqloomError(f"{path} has been replaced since it was pickled. Open it again.")
+    return shards

@@ -1,0 +1,62 @@
+"""A store's columns as Arrow and NumPy arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from seqloom.store.manifest import Column, damaged
+from seqloom.store.shards import Shards
+
+
+def common_type(types: Iterable[pa.DataType]) -> pa.DataType:
+    """Return the narrowest type that holds all of `types`, or raise an ArrowException."""
+    schemas = [pa.schema({"values": kind}) for kind in dict.fromkeys(types)]
+    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+
+
+def arrow_column(
+    shards: Shards, column: Column, rows: NDArray[np.int64] | None, mask: bool = False
+) -> pa.ChunkedArray:
+    """Return a column, or its loss mask, in one type, with a view's `rows` applied."""
+    name = column.mask_name if mask else column.name
+    chunks = [shards.array(shard, name) for shard in range(len(shards))]
+    for shard, chunk in enumerate(chunks):
+        try:
+            chunk.validate(full=True)
+        except pa.ArrowException as error:
+            raise damaged(shards.place(shard), f'column "{name}": {error}') from None
+    kind = common_type(chunk.type for chunk in chunks)
+    if rows is None:
+        return pa.chunked_array([_cast(chunk, kind) for chunk in chunks], kind)
+    # Arrow would join all the chunks before it takes from them.
+    order = np.argsort(rows, kind="stable")
+    by_shard = np.split(rows[order], rows[order].searchsorted(shards.starts[1:-1]))
+    parts = zip(chunks, by_shard, shards.starts, strict=False)
+    taken = pa.chunked_array([_cast(chunk.take(at - start), kind) for chunk, at, start in parts])
+    return taken if (order[1:] > order[:-1]).all() else taken.take(np.argsort(order))
+
+
+def as_numpy(values: pa.ChunkedArray) -> NDArray[Any]:
+    """Return a read-only array. Among numbers a null is NaN, unless floats would round them."""
+    array: NDArray[Any] = values.to_numpy()
+    if pa.types.is_integer(values.type) and values.null_count and (abs(array) >= 2**53).any():
+        array = np.array(values.to_pylist(), dtype=object)
+    array.flags.writeable = False
+    return array
+
+
+def token_keys(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return each row's ids as one string of bytes, which is empty for an empty row."""
+    chunks = []
+    for chunk in filter(len, lists.chunks):
+        ids = chunk.values.to_numpy()
+        buffers = [None, pa.py_buffer(chunk.offsets.to_numpy() * ids.itemsize), pa.py_buffer(ids)]
+        chunks.append(pa.Array.from_buffers(pa.large_binary(), len(chunk), buffers))
+    return pa.chunked_array(chunks, pa.large_binary())
+
+
+def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    return values if values.type == kind else values.cast(kind)
