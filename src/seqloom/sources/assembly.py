@@ -1,0 +1,87 @@
+"""Makes a block from raw cells: the one place that sorts rows into good, blank and bad."""
+
+from collections.abc import Callable, Mapping
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from seqloom.sources.blocks import MAX_ROW_BYTES, TOO_LONG, BadRow, Block, Cells
+from seqloom.sources.cells import Faults, convert, is_list, is_text, rows_where, unwrapped
+from seqloom.sources.kept import keep_values
+from seqloom.sources.options import Request
+from seqloom.sources.values import as_objects, convert_values
+
+RowFaults = dict[int, tuple[str | None, str]]  # row -> (column, cause)
+
+
+def assemble(
+    raw: Mapping[str, Any],
+    request: Request,
+    place: Callable[[int], str],
+    source_bytes: int,
+    faults: RowFaults | None = None,
+) -> Block:
+    """Convert the wanted columns of `raw`: Arrow arrays or Python lists, with one cell a row.
+
+    `faults` are the rows that the reader has found bad already.
+    """
+    count = len(next(iter(raw.values())))
+    faults = dict(faults or {})
+    columns, empty = {}, np.zeros(count, np.int64)
+    for name, kind in request.wanted.items():
+        columns[name], found = _column(raw[name] if name in raw else pa.nulls(count), kind)
+        if name not in request.optional:
+            sizes = _sizes(columns[name])
+            empty += sizes == 0
+            found |= dict.fromkeys(rows_where(sizes > MAX_ROW_BYTES), TOO_LONG)
+        add_faults(faults, name, found)
+    good = empty < len(request.required)
+    good[list(faults)] = False
+    rows = np.flatnonzero(good)
+    if len(rows) < count:
+        columns = {name: _filter(column, good) for name, column in columns.items()}
+    return Block(
+        columns,
+        lambda row: place(int(rows[row])),
+        [BadRow(place(row), *faults[row]) for row in sorted(faults)],
+        blank_rows=count - len(rows) - len(faults),
+        empty_cells=int(empty[rows].sum()),
+        source_bytes=source_bytes,
+    )
+
+
+def add_faults(faults: RowFaults, column: str | None, found: Faults) -> None:
+    """Record a column's faults for the rows that have none yet."""
+    for row, cause in found.items():
+        faults.setdefault(row, (column, cause))
+
+
+def _column(cells: Any, kind: Cells) -> tuple[Any, Faults]:
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if kind is Cells.OBJECT:
+        return as_objects(cells)
+    if kind is Cells.PLAIN:
+        return keep_values(cells) if isinstance(cells, list) else (unwrapped(cells), {})
+    return convert_values(cells, kind) if isinstance(cells, list) else convert(cells, kind)
+
+
+def _sizes(column: Any) -> NDArray[Any]:
+    """Return each cell's bytes or items; 0 for a null, and 1 for any other single value."""
+    if isinstance(column, list):
+        return np.array(
+            [len(cell) if isinstance(cell, str | list) else cell is not None for cell in column]
+        )
+    if is_text(column.type):
+        return np.asarray(pc.binary_length(column).fill_null(0))
+    if is_list(column.type):
+        return np.asarray(column.value_lengths().fill_null(0))
+    return np.asarray(column.is_valid())
+
+
+def _filter(column: Any, good: NDArray[np.bool_]) -> Any:
+    return list(compress(column, good)) if isinstance(column, list) else column.filter(good)

@@ -1,0 +1,177 @@
+"""Learns a delimited file's dialect and header from its first rows."""
+
+import re
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from seqloom.errors import SeqloomError
+from seqloom.sources.cells import utf8_fault
+from seqloom.sources.csv_records import CELLS, GOOD, START, Dialect, find_records
+from seqloom.sources.files import File
+from seqloom.sources.names import OBVIOUS, has_all, loosely
+from seqloom.sources.options import Request
+from seqloom.sources.scanning import Bytes
+from seqloom.sources.streams import HEAD_BYTES, Piece, read_chunks
+
+MAX_COLUMNS = 100_000
+_SAMPLE_ROWS = 40
+_SEP_LINE = re.compile(rb'"?sep=([\t -!#-~])"?[\r\n]', re.IGNORECASE)  # Excel's hint
+_ALL_QUOTED = re.compile(rb'"[^"\t\r\n]*"(\t"[^"\t\r\n]*")*\t?([\r\n]|$)')
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A file's dialect and column names, and how many records come before its data."""
+
+    dialect: Dialect
+    names: list[str]
+    records_above: int
+
+
+class _Row(NamedTuple):
+    record: int
+    cells: list[str]
+    written: bytes
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+def learn_layout(file: File, request: Request) -> Layout | None:
+    """Return the layout under which the file has the wanted columns, else the likeliest one.
+
+    Returns None for a file with no rows.
+    """
+    options = request.options
+    usual = "\t" if file.format == "tsv" else ","
+    head, final = _head(file, options.encoding, options.delimiter or usual)
+    hint = _SEP_LINE.match(head[:16].tobytes())
+    stated = options.delimiter or (hint and hint[1].decode())
+    samples = {
+        delimiter: _sample(head, final, delimiter)[bool(hint) :]
+        for delimiter in ([stated] if stated else dict.fromkeys(usual + ",;\t|"))
+    }
+    if not any(samples.values()) and not re.search(
+        rb'[^\s,;|"]', head[hint.end() if hint else 0 :].data
+    ):
+        return None
+    if options.names:
+        return _headless(samples, list(options.names), int(bool(hint)))
+    for names in [request.required] if request.wanted else [[name] for name in OBVIOUS]:
+        for delimiter, rows in samples.items():
+            for at, row in enumerate(rows):
+                if has_all(row.cells, names) and _are_titles(rows[:at], row):
+                    return _with_header(file, delimiter, rows[at:])
+    delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter]))
+    rows = samples[delimiter]
+    if not rows:
+        raise SeqloomError(f"{file.name}: the header has an unpaired quote. Mend it.")
+    return _with_header(file, delimiter, rows[_likely_header(rows) :])
+
+
+def _head(file: File, encoding: str | None, delimiter: str) -> tuple[Bytes, bool]:
+    """Return the start of the file, with a few rows at least, and whether that is all of it."""
+
+    def enough(data: Bytes, final: bool) -> tuple[int, bool]:
+        _, records = find_records(data, final, Dialect(delimiter, 0, MAX_COLUMNS), [], 4)
+        done = final or len(records.facts) == 4 or (len(records.facts) and len(data) > 32 << 20)
+        return len(data) if done else 0, final
+
+    with closing(read_chunks(Piece(file), encoding, enough, HEAD_BYTES)) as chunks:
+        chunk = next(chunks)
+    return chunk.data, chunk.rows
+
+
+def _sample(head: Bytes, final: bool, delimiter: str) -> list[_Row]:
+    """Return the first well-formed records that are not blank."""
+    dialect = Dialect(delimiter, 0, MAX_COLUMNS, loose=delimiter == "\t")
+    used, (facts, _) = find_records(head, final, dialect, [], _SAMPLE_ROWS)
+    columns = list(range(min(facts[:, CELLS].max(initial=0), MAX_COLUMNS)))
+    spans = find_records(head, final, dialect, columns, _SAMPLE_ROWS)[1].spans
+    ends = [*facts[1:, START], used]
+    rows = []
+    for record, (start, state, count) in enumerate(facts.tolist()):
+        if state == GOOD:
+            cells = [_cell(head, *span) for span in spans[:count, record].tolist()]
+            rows.append(_Row(record, cells, head[start : ends[record]].tobytes()))
+    return rows
+
+
+def _cell(head: Bytes, start: int, end: int) -> str:
+    text = head[start : min(abs(end), start + 1000)].tobytes().decode(errors="replace")
+    return text.replace('""', '"') if end < 0 else text
+
+
+def _are_titles(rows: list[_Row], header: _Row) -> bool:
+    """Say whether `rows` may stand above `header` without being data."""
+    return all(
+        row.cells[0].startswith(("#", "```"))
+        or row.filled < header.filled
+        or (row.filled == 1 and at == 0 and header.record > rows[-1].record + 1)
+        for at, row in enumerate(rows)
+    )
+
+
+def _regularity(rows: list[_Row]) -> int:
+    """Count the rows of the commonest width, if that width is over one and has a header."""
+    width, count = _commonest_width(rows)
+    return count if width > 1 and len(rows[_likely_header(rows)].cells) > 1 else 0
+
+
+def _commonest_width(rows: list[_Row]) -> tuple[int, int]:
+    return (Counter(len(row.cells) for row in reversed(rows)).most_common(1) or [(0, 0)])[0]
+
+
+def _likely_header(rows: list[_Row]) -> int:
+    """Skip comments, and a title: one cell, with a blank row below it and wider rows below that."""
+    at = 0
+    while at + 1 < len(rows):
+        row, below = rows[at], rows[at + 1]
+        set_apart = row.filled == 1 < below.filled and below.record > row.record + 1
+        if not (set_apart or row.cells[0].startswith("# ")):
+            break
+        at += 1
+    return at
+
+
+def _with_header(file: File, delimiter: str, rows: list[_Row]) -> Layout:
+    header = rows[0]
+    if cause := utf8_fault(header.written):
+        raise SeqloomError(f"{file.name}, the header: {cause}.")
+    names = header.cells
+    least = max(at for at, name in enumerate(names) if name.strip()) + 1
+    all_quoted = _ALL_QUOTED.match(header.written) is not None
+    dialect = Dialect(delimiter, least, least, loose=delimiter == "\t" and not all_quoted)
+    if least > 1 and all(_is_padded(row, least) for row in rows):
+        dialect = replace(dialect, padded=True)
+    if dialect.padded or all_quoted:
+        names = [name.strip().strip('"') for name in names]
+    return Layout(dialect, [name.strip() for name in names[:least]], header.record + 1)
+
+
+def _is_padded(row: _Row, width: int) -> bool:
+    # A quote after the padding opens a cell, so the pieces that follow it prove nothing.
+    for cell in row.cells[1:width]:
+        if cell.startswith(' "'):
+            return True
+        if cell and not cell.startswith(" "):
+            return False
+    return True
+
+
+def _headless(samples: dict[str, list[_Row]], names: list[str], records_above: int) -> Layout:
+    def fitting(delimiter: str) -> int:
+        return sum(row.filled <= len(names) <= len(row.cells) for row in samples[delimiter])
+
+    delimiter = max(samples, key=fitting) if len(names) > 1 else next(iter(samples))
+    rows = samples[delimiter]
+    if rows and list(map(loosely, rows[0].cells)) == list(map(loosely, names)):
+        records_above = rows[0].record + 1  # the file has this very header after all
+    all_quoted = len(rows) > 1 and all(
+        _ALL_QUOTED.match(row.written) or b'""' in row.written for row in rows
+    )
+    dialect = Dialect(delimiter, len(names), len(names), loose=delimiter == "\t" and not all_quoted)
+    return Layout(dialect, names, records_above)

@@ -1,0 +1,166 @@
+"""A source of files: picks each one's reader, and deals their pieces into parts."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, Protocol
+
+import pyarrow as pa
+import xxhash
+
+from seqloom.errors import SeqloomError
+from seqloom.sources.blocks import BLOCK_BYTES, Block, Cells, Part, join_small
+from seqloom.sources.columnar_files import ArrowReader, ParquetReader
+from seqloom.sources.csv_files import CsvReader
+from seqloom.sources.files import File, list_files
+from seqloom.sources.json_files import JsonReader
+from seqloom.sources.kept import WRITTEN_TYPES, parse_written
+from seqloom.sources.names import OBVIOUS, has_all, obvious, quoted
+from seqloom.sources.options import ReadOptions, Request
+from seqloom.sources.streams import Piece, open_raw
+from seqloom.sources.text_files import TextReader
+
+_DELIMITED = ("csv", "tsv")
+_HASHED_BYTES = 256 << 20  # local sources up to this size are known by their contents
+
+
+class _Reader(Protocol):
+    """Reads one file. Making one reads the file's start, and refuses a missing column."""
+
+    def columns(self) -> list[str]: ...
+    def pieces(self, part_bytes: int) -> Iterator[Piece]: ...
+    def blocks(self, piece: Piece) -> Iterator[Block]: ...
+
+
+_READERS: dict[str, Callable[[File, Request], _Reader]] = {
+    "text": TextReader,
+    "csv": CsvReader,
+    "tsv": CsvReader,
+    "json": JsonReader,
+    "jsonl": JsonReader,
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+}
+
+
+@dataclass(frozen=True)
+class FilePart:
+    """Pieces of files, to be read in turn."""
+
+    pieces: tuple[Piece, ...]
+    request: Request
+
+    def blocks(self) -> Iterator[Block]:
+        each = (_reader(piece.file, self.request).blocks(piece) for piece in self.pieces)
+        return join_small(chain.from_iterable(each))
+
+
+class FileSource:
+    """The `Source` of paths, folders, globs and URLs."""
+
+    def __init__(self, paths: Sequence[Any], options: ReadOptions) -> None:
+        files = list_files(paths, options.format)
+        self._files, self._options = [file for file in files if file.size != 0], options
+        if not self._files:
+            others = ", and so is every other file" if len(files) > 1 else ""
+            raise SeqloomError(f"{files[0].name} is empty{others}. Give a source that has rows.")
+        self._check_options()
+        sizes = [file.size for file in self._files]
+        self.size_bytes = None if None in sizes else sum(filter(None, sizes))
+
+    def columns(self) -> list[str]:
+        return self._first_columns()[1]
+
+    def obvious_column(self) -> str:
+        file, columns = self._first_columns()
+        name = obvious(file.name, columns)
+        is_header = file.format in _DELIMITED and not self._options.names
+        if is_header and not has_all(OBVIOUS, [name]) and not name.replace("-", "_").isidentifier():
+            raise SeqloomError(
+                f"{file.name} starts with {quoted(name)}, which may be a header or a row. "
+                'Name that column to read it, or pass names=["text"] if the file has no header.'
+            )
+        return name
+
+    def fingerprint(self) -> str | None:
+        digest = xxhash.xxh3_128(repr(self._options).encode())
+        by_contents = sum(file.size or 0 for file in self._files) <= _HASHED_BYTES
+        for file in self._files:
+            identity = _contents(file) if file.is_local and by_contents else _stamp(file)
+            if identity is None:
+                return None
+            digest.update(ascii((file.format, file.size, identity)).encode())
+        return digest.hexdigest()
+
+    def parts(
+        self, wanted: Mapping[str, Cells], part_bytes: int, optional: Collection[str] = ()
+    ) -> Iterator[Part]:
+        request = Request(self._options, dict(wanted), frozenset(optional))
+        _reader(self._files[0], request)  # refuses a missing column now, not at the first part
+        return self._parts(request, part_bytes)
+
+    def _parts(self, request: Request, part_bytes: int) -> Iterator[Part]:
+        request = replace(request, kept_types=self._kept_types(request))
+        held: list[Piece] = []
+        size = 0
+        for file in self._files:
+            is_large = (file.size or 0) > part_bytes
+            whole = [Piece(file, size=file.size or 0)]
+            for piece in _reader(file, request).pieces(part_bytes) if is_large else whole:
+                if held and size + piece.size > part_bytes:
+                    yield FilePart(tuple(held), request)
+                    held, size = [], 0
+                held.append(piece)
+                size += piece.size
+        yield FilePart(tuple(held), request)
+
+    def _kept_types(self, request: Request) -> dict[str, Any]:
+        """Read delimited files' kept columns through, for the one type that holds all of each."""
+        kept = [name for name, kind in request.wanted.items() if kind is Cells.PLAIN]
+        fitting = {name: list(WRITTEN_TYPES) for name in kept}
+        files = [file for file in self._files if kept and file.format in _DELIMITED]
+        for cells in chain.from_iterable(CsvReader(file, request).texts(kept) for file in files):
+            for name, column in cells.items():
+                fitting[name] = [t for t in fitting[name] if parse_written(column, t) is not None]
+            if not any(fitting.values()):
+                break
+        return {name: [*types, pa.large_string()][0] for name, types in fitting.items()}
+
+    def _first_columns(self) -> tuple[File, list[str]]:
+        for file in self._files:
+            if columns := _reader(file, Request(self._options)).columns():
+                return file, columns
+        raise SeqloomError(f"{self._files[0].name} has no rows. Give a source that has some.")
+
+    def _check_options(self) -> None:
+        """Refuse an option that no file would heed."""
+        options, formats = self._options, {file.format for file in self._files}
+        for name, is_set, heeded_by in (
+            ("delimiter", options.delimiter, _DELIMITED),
+            ("names", options.names, _DELIMITED),
+            ("split", options.split != "line", ("text",)),
+        ):
+            if is_set and formats.isdisjoint(heeded_by):
+                raise SeqloomError(
+                    f"{name}= applies to {' and '.join(heeded_by)} files, and "
+                    f"{self._files[0].name} is read as {self._files[0].format}. "
+                    f'Leave it out, or pass format="{heeded_by[0]}".'
+                )
+
+
+def _reader(file: File, request: Request) -> _Reader:
+    return _READERS[file.format](file, request)
+
+
+def _contents(file: File) -> str:
+    digest = xxhash.xxh3_128()
+    with open_raw(file) as (raw, _):
+        while data := raw.read(BLOCK_BYTES):
+            digest.update(data)
+    return digest.hexdigest()
+
+
+def _stamp(file: File) -> tuple[str, str] | None:
+    path = os.path.realpath(file.path) if file.is_local else file.name
+    return None if file.stamp is None else (path, file.stamp)

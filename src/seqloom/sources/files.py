@@ -1,0 +1,183 @@
+"""Lists the files that paths, folders, globs and URLs stand for."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import fsspec
+
+from seqloom.errors import SeqloomError
+from seqloom.sources.options import FORMATS
+
+_FORMAT_OF = {
+    **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
+    **dict.fromkeys(("tsv", "tab"), "tsv"),
+    **dict.fromkeys(("jsonl", "ndjson", "jsonlines"), "jsonl"),
+    **dict.fromkeys(("parquet", "pq", "parq"), "parquet"),
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
+    "csv": "csv",
+    "json": "json",
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz)$")
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|bz2|xlsx?|ods)$")
+# What lies beside the data in a folder: hidden files, Spark's markers, a data set's own notes.
+_BESIDE_DATA = re.compile(
+    r"(^|/)(\.|_SUCCESS$|_(common_)?metadata$|_temporary/|__MACOSX/|__pycache__/|[^/]*\.loom/"
+    r"|(README|LICEN[SC]E)(\.md|\.txt|\.rst)?$|(dataset_infos?|state)\.json$|Thumbs\.db$)"
+)
+_STAMP_KEYS = (
+    "ETag",
+    "etag",
+    "md5Hash",
+    "blob_id",
+    "LastModified",
+    "Last-Modified",
+    "mtime",
+    "created",
+)
+
+
+@dataclass(frozen=True)
+class File:
+    """One file. `name` is for messages, and holds no password or signature.
+
+    `size` is None where a server does not say, and `stamp` where nothing shows a change.
+    """
+
+    name: str
+    format: str
+    size: int | None
+    stamp: str | None
+    path: str = field(repr=False)
+    system: Any = field(repr=False)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is on this machine's own file system."""
+        return "file" in self.system.protocol
+
+    @property
+    def can_seek(self) -> bool:
+        """Whether reading may start anywhere. Many web servers only send whole files."""
+        return self.size is not None and "http" not in self.system.protocol
+
+
+def list_files(paths: Sequence[Any], format: str | None) -> list[File]:
+    """Return the files of each of `paths` in turn. Those of a folder or glob come sorted."""
+    files: list[File] = []
+    for path in paths:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise SeqloomError(f"A source's paths must each name a file or folder, got {path!r}.")
+        with reading(_without_secrets(os.fspath(path))):
+            files += _list(os.fspath(path), format)
+    return files
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turn any failure to list, fetch or unpack `name` into a refusal that names it."""
+    try:
+        yield
+    except (SeqloomError, MemoryError):
+        raise
+    except ImportError as error:
+        raise SeqloomError(f"{name} needs a package that is not installed: {error}") from error
+    except Exception as error:  # each file system and codec has exceptions of its own
+        cause = _without_secrets(str(error)).rstrip(". \n") or type(error).__name__
+        raise SeqloomError(
+            f"{name} cannot be read: {cause}. Check that it is whole, that it can be reached, "
+            "and that its name or format= gives its real format."
+        ) from error
+
+
+def _list(given: str, format: str | None) -> Iterator[File]:
+    is_url = "://" in given
+    if is_url:
+        system, path = fsspec.core.url_to_fs(given)
+        system.invalidate_cache()  # an earlier listing would hide a change
+    else:
+        system, path = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(given))
+    found = _find(system, path, _without_secrets(given))
+    for member in sorted(found):
+        info = found[member]
+        if info.get("islink"):
+            info = system.info(os.path.realpath(member))
+        name = _without_secrets(given if member == path else _name(system, member, given))
+        if info["type"] != "file":
+            raise SeqloomError(f"{name} is not a regular file. Save it to one, and pass that.")
+        stamp = [f"{key}={info[key]}" for key in _STAMP_KEYS if info.get(key)]
+        size = info.get("size")
+        yield File(name, format or _format(name), size, " ".join(stamp) or None, member, system)
+
+
+def _find(system: Any, path: str, name: str) -> dict[str, Any]:
+    try:
+        info = system.info(path)
+    except FileNotFoundError:
+        info = None
+    if info is None and (magic := re.search(r"[*?\[]", path)) and "http" not in system.protocol:
+        # As in a shell, only a pattern that spells the dot matches hidden files.
+        matches = system.glob(path, detail=True)
+        root = path.rfind("/", 0, magic.start())
+        hidden = "/." in path[root:]
+        matches = {key: info for key, info in matches.items() if hidden or "/." not in key[root:]}
+        found = {key: info for key, info in matches.items() if not _is_folder(key, info)}
+        for folder in () if "**" in path else matches.keys() - found.keys():
+            found |= _in_folder(system, folder)
+        if not found:
+            raise SeqloomError(f"No file matches {name}. Check the pattern.")
+        return found
+    if info is None:
+        raise SeqloomError(f"{name} does not exist or cannot be reached. Check the path.")
+    found = _in_folder(system, path) if _is_folder(path, info) else {path: info}
+    if not found:
+        raise SeqloomError(f"The folder {name} holds no data files. Check the path.")
+    return found
+
+
+def _is_folder(path: str, info: dict[str, Any]) -> bool:
+    return os.path.isdir(path) if info.get("islink") else bool(info["type"] == "directory")
+
+
+def _in_folder(system: Any, folder: str, above: tuple[str, ...] = ()) -> dict[str, Any]:
+    """List a folder's data files at any depth, through links that lead to no folder `above`."""
+    found = {}
+    for key, info in system.find(folder, detail=True).items():
+        if key.endswith("/") or _BESIDE_DATA.search(key[len(folder.rstrip("/")) + 1 :]):
+            continue
+        if not _is_folder(key, info):
+            found[key] = info
+        elif (real := os.path.realpath(key)) not in (seen := (*above, os.path.realpath(folder))):
+            found |= {
+                key + inner[len(real) :]: facts
+                for inner, facts in _in_folder(system, real, seen).items()
+            }
+    return found
+
+
+def _name(system: Any, member: str, given: str) -> str:
+    if "://" in given:
+        return str(system.unstrip_protocol(member))
+    return member if os.path.isabs(os.path.expanduser(given)) else os.path.relpath(member)
+
+
+def _format(name: str) -> str:
+    plain = _COMPRESSED.sub("", name.lower())
+    if format := _FORMAT_OF.get(os.path.splitext(plain)[1][1:]):
+        return format
+    if _ARCHIVE.search(plain):
+        raise SeqloomError(
+            f"{name} is an archive or a workbook. Unpack it, or save it as CSV, and pass that."
+        )
+    raise SeqloomError(
+        f"The name {name} does not say the file's format. Pass format= with one of "
+        f"{', '.join(map(repr, FORMATS))}, or a glob that leaves the file out."
+    )
+
+
+def _without_secrets(text: str) -> str:
+    text = re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text)
+    return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", text)

@@ -1,0 +1,101 @@
+"""Types for kept columns, from formats that state none. No type loses a digit or a zero."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from seqloom.sources.cells import Faults, expected
+from seqloom.sources.list_cells import parse_lists
+from seqloom.sources.values import HALF_PAIR, REFUSED_BY_ARROW, has_half_pair
+
+_PATTERNS = {
+    pa.int64(): r"^(0|-?[1-9]\d*)$",
+    # Whole numbers of up to 15 digits are exact as floats.
+    pa.float64(): r"(?i)^-?(0|[1-9]\d{0,14}|((0|[1-9]\d*)\.\d*|\.\d+)(e[-+]?\d+)?"
+    r"|[1-9]e[-+]\d+|nan|inf|infinity)$",
+    pa.bool_(): r"(?i)^(true|false)$",
+}
+# Narrowest first. Cells that fit none of these stay text.
+WRITTEN_TYPES = (*_PATTERNS, *map(pa.large_list, _PATTERNS))
+
+
+def parse_written(cells: pa.Array, type: pa.DataType) -> pa.Array | None:
+    """Read large_string cells as `type`, with blank ones null. None if a cell is anything else."""
+    if type == pa.large_string():
+        return pc.if_else(pc.equal(cells, ""), None, cells)
+    cells = pc.ascii_trim_whitespace(cells)
+    blank = pc.equal(cells, "")
+    if type in _PATTERNS:
+        return _parse_words(pc.if_else(blank, None, cells), type)
+    lists, failed = parse_lists(cells, quoted=False)
+    items = None if failed.any() else _parse_words(lists.values, type.value_type)
+    return (
+        None if items is None else pa.LargeListArray.from_arrays(lists.offsets, items, mask=blank)
+    )
+
+
+def kind_of(values: Iterable[Any]) -> str | None:
+    """Name what a kept column of Python values holds: its first value decides."""
+    return next((_kind(value) for value in values if value is not None), None)
+
+
+def keep_values(values: list[Any], kind: str | None = None) -> tuple[pa.Array, Faults]:
+    """Return Python values as Arrow, and the rows that do not go with the others or `kind`."""
+    kind = kind or kind_of(values)
+    faults = {
+        row: expected(f"{kind} as in earlier rows", value)
+        for row, value in enumerate(values)
+        if value is not None and _kind(value) != kind
+    }
+    values = [None if row in faults else value for row, value in enumerate(values)]
+    with suppress(*REFUSED_BY_ARROW):
+        return pa.array(values), faults
+    if all(value is None or type(value) is int for value in values):
+        with suppress(*REFUSED_BY_ARROW):  # hashes often serve as ids
+            return pa.array(values, pa.uint64()), faults
+    witness = None  # a good row of the widest type so far
+    for row, value in enumerate(values):
+        try:
+            pair = pa.array([witness, value])
+            witness = witness if pair.type == pa.array([witness]).type else value
+        except REFUSED_BY_ARROW:
+            faults[row] = HALF_PAIR if has_half_pair(value) else _misfit(value)
+            values[row] = None
+    with suppress(*REFUSED_BY_ARROW):
+        return pa.array(values), faults
+    # Only an integer too long for the floats that follow it is left.
+    type_ = pa.array([witness]).type
+    for row, value in enumerate(values):
+        try:
+            pa.array([value], type_)
+        except REFUSED_BY_ARROW:
+            faults[row], values[row] = _misfit(value), None
+    return pa.array(values, type_), faults
+
+
+def _misfit(value: Any) -> str:
+    return expected("a value that the column's type holds exactly", value)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "true or false"
+    if isinstance(value, int | float | np.number):
+        return "a number"
+    if isinstance(value, list | tuple | np.ndarray):
+        return "a list"
+    return "text" if isinstance(value, str) else f"a {type(value).__name__}"
+
+
+def _parse_words(words: pa.Array, type: pa.DataType) -> pa.Array | None:
+    # The first few settle most columns, and spare the rest a search.
+    for some in (words[:16], words):
+        if not pc.all(pc.match_substring_regex(some, _PATTERNS[type]), min_count=0).as_py():
+            return None
+    with suppress(pa.ArrowInvalid):
+        return words.cast(type)
+    return None

@@ -1,0 +1,263 @@
+"""A file's bytes, unpacked and as UTF-8, in chunks of whole rows that know their line numbers."""
+
+import codecs
+import io
+import lzma
+import os
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from seqloom.errors import SeqloomError
+from seqloom.sources.blocks import BLOCK_BYTES, MAX_ROW_BYTES, TOO_LONG
+from seqloom.sources.files import File, reading
+from seqloom.sources.scanning import Bytes, Offsets, count_line_ends, find_lines
+
+HEAD_BYTES = 256 << 10  # what is read of a file to learn its layout
+
+_SIGNATURES = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x50\x2a\x4d\x18": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+}
+_UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|(?:[^\0]\0){4}|(?:\0[^\0]){4}")
+
+# Given the bytes so far and whether they end the file: how many of them are whole rows, and those.
+FindRows = Callable[[Bytes, bool], tuple[int, Any]]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows of a file from `start` to `stop`: bytes, or a columnar file's groups of rows.
+
+    `size` is its share of the file's bytes.
+    """
+
+    file: File
+    start: int = 0
+    stop: int | None = None
+    size: int = 0
+
+
+@dataclass
+class Chunk:
+    """Whole rows of a piece: their bytes, and what FindRows found in them."""
+
+    piece: Piece
+    data: Bytes
+    rows: Any
+    lines_before: int  # in the piece
+    source_bytes: int
+    end: int  # in the file, once it is unpacked
+
+    def place(self, offset: int) -> str:
+        """Say where the byte at `offset` of `data` is."""
+        before = self.lines_before + _lines_before(self.piece.file, self.piece.start)
+        line = before + max(1, int(np.searchsorted(self._line_starts, offset, "right")))
+        return f"{self.piece.file.name}, line {line}"
+
+    @cached_property
+    def _line_starts(self) -> Offsets:
+        return find_lines(self.data)[:, 0].copy()
+
+
+@contextmanager
+def open_raw(file: File) -> Iterator[tuple[Any, str | None]]:
+    """Open a file as it is stored, and name its compression, which its first bytes state.
+
+    Any failure while it is open becomes a refusal that names the file.
+    """
+    with reading(file.name), _open(file) as raw:
+        if file.can_seek:
+            if (os.fstat(raw.fileno()).st_size if file.is_local else raw.size) != file.size:
+                raise changed(file)
+            start = raw.read(6)
+            raw.seek(0)
+        else:
+            start = raw.peek(6)
+        yield (
+            raw,
+            next((name for sign, name in _SIGNATURES.items() if start.startswith(sign)), None),
+        )
+
+
+def changed(file: File) -> SeqloomError:
+    """Return the refusal of a file that is no longer what it was."""
+    return SeqloomError(f"{file.name} changed while it was being read. Let its writer finish.")
+
+
+def _open(file: File) -> Any:
+    if file.is_local:
+        return open(file.path, "rb")
+    if file.can_seek:
+        return file.system.open(file.path, "rb", block_size=HEAD_BYTES, cache_type="readahead")
+    return io.BufferedReader(_Download(file.system.open(file.path, "rb", block_size=0)))
+
+
+def unpacked(raw: Any, compression: str | None) -> Any:
+    """Return a reader of what `raw` holds."""
+    if compression is None:
+        return raw
+    buffered = pa.input_stream(raw, compression=None, buffer_size=BLOCK_BYTES // 4)
+    return (
+        lzma.LZMAFile(buffered)
+        if compression == "xz"
+        else pa.CompressedInputStream(buffered, compression)
+    )
+
+
+def cut_pieces(file: File, encoding: str | None, cuts: Iterable[int]) -> Iterator[Piece]:
+    """Yield the pieces between `cuts`, or the whole of a file that must be read from its start."""
+    start, size = 0, file.size or 0
+    if encoding is None and file.can_seek and compression_of(file) is None:
+        for cut in cuts:
+            if cut < size:
+                yield Piece(file, start, cut, cut - start)
+                start = cut
+    yield Piece(file, start, None, size - start)
+
+
+def compression_of(file: File) -> str | None:
+    """Name a file's compression."""
+    with open_raw(file) as (_, compression):
+        return compression
+
+
+def read_chunks(
+    piece: Piece,
+    encoding: str | None,
+    find_rows: FindRows,
+    block_bytes: int = BLOCK_BYTES,
+    hint: str = "Break it up",
+) -> Generator[Chunk, None, None]:
+    """Yield a piece in chunks, without its byte-order mark. The last chunk may be empty.
+
+    Refuses a row past the size limit, with `hint` as the way out.
+    """
+    with open_raw(piece.file) as (raw, compression):
+        if piece.start:
+            raw.seek(piece.start)
+        stream = _Utf8Stream(piece, unpacked(raw, compression), encoding)
+        rest, lines, counted = b"", 0, 0
+        while not stream.ended:
+            # Doubling keeps the search for the end of a long row linear.
+            rest += stream.read(max(block_bytes, min(len(rest), MAX_ROW_BYTES + 4 - len(rest))))
+            data = np.frombuffer(rest, np.uint8)
+            if not stream.ended and rest.endswith(b"\r"):  # its LF may be yet to come
+                data = data[:-1]
+            used, rows = find_rows(data, stream.ended)
+            if used or stream.ended:
+                share = piece.size if stream.ended else min(piece.size, raw.tell() - piece.start)
+                rest = rest[used:]
+                yield Chunk(piece, data[:used], rows, lines, share - counted, stream.at - len(rest))
+                lines, counted = lines + count_line_ends(data[:used]), share
+            elif len(data) > MAX_ROW_BYTES + 2:
+                place = Chunk(piece, data[:0], None, lines, 0, 0).place(0)
+                raise SeqloomError(f"{place}: {TOO_LONG}. {hint}.")
+
+
+def whole_lines(data: Bytes, final: bool) -> Bytes:
+    """Return `data` up to its last line end, or all of it at the end of the file."""
+    if final:
+        return data
+    for stop in range(len(data), 0, -(1 << 16)):
+        tail = data[max(0, stop - (1 << 16)) : stop].tobytes()
+        if (last := max(tail.rfind(b"\n"), tail.rfind(b"\r"))) >= 0:
+            return data[: stop - len(tail) + last + 1]
+    return data[:0]
+
+
+def cuts_after(file: File, boundary: re.Pattern[bytes], part_bytes: int) -> Iterator[int]:
+    """Yield the ends of matches of `boundary` about `part_bytes` apart, reading little else."""
+    with open_raw(file) as (raw, _):
+        at = part_bytes
+        while at < (file.size or 0):
+            raw.seek(at)
+            if match := boundary.search(raw.read(1 << 16)):
+                yield at + match.end()
+                at += match.end() + part_bytes
+            else:
+                at += 1 << 16
+
+
+class _Utf8Stream:
+    """Reads a piece as UTF-8. Text that is said to be UTF-8 is checked later, cell by cell."""
+
+    def __init__(self, piece: Piece, stream: Any, encoding: str | None) -> None:
+        self._piece, self._stream, self._encoding = piece, stream, encoding
+        self._decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+        self._line = 1
+        self.at, self.ended = piece.start, False
+
+    def read(self, count: int) -> bytes:
+        is_first, stop = self.at == 0, self._piece.stop
+        data: bytes = self._stream.read(count if stop is None else min(count, stop - self.at))
+        self.at += len(data)
+        self.ended = len(data) < count or self.at == stop
+        if self._encoding:
+            data = self._decoded(data)
+        elif is_first and _UTF16.match(data):
+            raise SeqloomError(
+                f"{self._piece.file.name} is not UTF-8: it starts as UTF-16 does. Pass "
+                'encoding="utf-16", or "utf-16-le" if it has no byte-order mark.'
+            )
+        return data.removeprefix(codecs.BOM_UTF8) if is_first else data
+
+    def _decoded(self, data: bytes) -> bytes:
+        try:
+            data = self._decoder.decode(data, self.ended).encode()
+        except UnicodeError as error:
+            line = self._line + data[: getattr(error, "start", 0)].count(b"\n")
+            raise SeqloomError(
+                f"{self._piece.file.name}, line {line}: the text is not {self._encoding} "
+                f"({getattr(error, 'reason', error)}). Pass the file's real encoding=."
+            ) from None
+        self._line += data.count(b"\n")
+        return data
+
+
+@lru_cache(256)
+def _counted_lines(file: File) -> dict[int, int]:
+    return {0: 0}
+
+
+def _lines_before(file: File, offset: int) -> int:
+    """Count the lines before a cut, from the nearest cut that this process has counted to."""
+    if offset == 0:
+        return 0
+    known = _counted_lines(file)
+    if offset not in known:
+        start = max(cut for cut in list(known) if cut < offset)
+        chunks = read_chunks(Piece(file, start, offset), None, lambda data, _: (len(data), None))
+        known[offset] = known[start] + sum(count_line_ends(chunk.data) for chunk in chunks)
+    return known[offset]
+
+
+class _Download(io.RawIOBase):
+    """A response's body as a raw stream, whose reads `io.BufferedReader` makes whole."""
+
+    def __init__(self, body: Any) -> None:
+        self._body, self._position = body, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._body.read(len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        self._body.close()
+        super().close()

@@ -1,0 +1,196 @@
+"""Tables in memory: PyArrow, pandas, `datasets`, Polars, and dicts of columns."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from seqloom.errors import SeqloomError
+from seqloom.sources.blocks import Block, Cells, Part
+from seqloom.sources.columnar_files import rows_a_block
+from seqloom.sources.iterables import python_block, rough_size
+from seqloom.sources.names import listed, obvious, positions
+from seqloom.sources.options import ReadOptions, Request
+from seqloom.sources.values import REFUSED_BY_ARROW
+
+# cut(position, start, stop) gives a column's rows: a pa.ChunkedArray, or a list of Python values.
+Cut = Callable[[int, int, int], Any]
+
+
+@dataclass(frozen=True)
+class TablePart:
+    """A run of a table's rows, from `first_row`."""
+
+    columns: dict[str, Any]
+    request: Request
+    first_row: int
+    size: int
+
+    def blocks(self) -> Iterator[Block]:
+        count = len(next(iter(self.columns.values())))
+        step = rows_a_block(count, sum(map(_size, self.columns.values())))
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            raw = {name: column[start:stop] for name, column in self.columns.items()}
+            share = self.size * stop // count - self.size * start // count
+            yield python_block(raw, self.request, "the table", self.first_row + start, share)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A slice would take its whole table along.
+        columns = {name: _compact(column) for name, column in self.columns.items()}
+        return TablePart, (columns, self.request, self.first_row, self.size)
+
+
+class TableSource:
+    """The `Source` of a table. Rows are named by their position, from 0."""
+
+    def __init__(self, names: Sequence[Any], rows: int, cut: Cut) -> None:
+        if not rows or not len(names):
+            raise SeqloomError("The table is empty. Give a source that has rows.")
+        self._names, self._rows, self._cut = list(map(str, names)), rows, cut
+        some = min(rows, 1000)
+        self.size_bytes = sum(_size(cut(at, 0, some)) for at in range(len(names))) * rows // some
+
+    def columns(self) -> list[str]:
+        return self._names
+
+    def obvious_column(self) -> str:
+        return obvious("The table", self._names)
+
+    def fingerprint(self) -> str | None:
+        digest = xxhash.xxh3_128(ascii((self._names, self._rows)).encode())
+        step = rows_a_block(self._rows, self.size_bytes)
+        for at in range(len(self._names)):
+            for start in range(0, self._rows, step):
+                if (data := _serialized(self._cut(at, start, start + step))) is None:
+                    return None
+                digest.update(data)
+        return digest.hexdigest()
+
+    def parts(
+        self, wanted: Mapping[str, Cells], part_bytes: int, optional: Collection[str] = ()
+    ) -> Iterator[Part]:
+        request = Request(ReadOptions(), dict(wanted), frozenset(optional))
+        found = positions("The table", self._names, request)
+        rows, size = self._rows, self.size_bytes
+        step = max(1, part_bytes * rows // max(size, 1))
+        return (
+            TablePart(
+                {name: self._cut(at, start, start + step) for name, at in found.items()},
+                request,
+                start,
+                size * min(start + step, rows) // rows - size * start // rows,
+            )
+            for start in range(0, rows, step)
+        )
+
+
+def open_table(source: Any) -> TableSource | None:
+    """Return the source of a table, or None for anything else."""
+    if _is_a(source, "datasets", "Dataset"):
+        # What a transform makes can be had only row by row.
+        return None if source.format["type"] == "custom" else _from_dataset(source)
+    if _is_a(source, "pandas", "Series"):
+        source = source.to_frame("text" if source.name is None else source.name)
+    if _is_a(source, "pandas", "DataFrame"):
+        return TableSource(
+            source.columns,
+            len(source),
+            lambda at, start, stop: _from_pandas(source.iloc[start:stop, at]),
+        )
+    if isinstance(source, Mapping):
+        return _from_mapping(source)
+    if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
+        table = pa.table(source)
+        return TableSource(
+            table.column_names, len(table), lambda at, start, stop: table[at][start:stop]
+        )
+    return None
+
+
+def _is_a(source: Any, package: str, name: str) -> bool:
+    return isinstance(source, getattr(sys.modules.get(package), name, ()))
+
+
+def _from_dataset(dataset: Any) -> TableSource:
+    # Slicing follows the order that shuffle, select and filter leave; `dataset.data` does not.
+    names = dataset.column_names
+    views = [dataset.select_columns([name]).with_format("arrow") for name in names]
+    return TableSource(names, len(dataset), lambda at, start, stop: views[at][start:stop][0])
+
+
+def _from_pandas(column: Any) -> Any:
+    if column.dtype != object:
+        try:
+            return pa.chunked_array(pa.table({"": column})[0])
+        except REFUSED_BY_ARROW:
+            pass
+    return [
+        None if missing else value for value, missing in zip(column, column.isna(), strict=True)
+    ]
+
+
+def _from_mapping(columns: Mapping[Any, Any]) -> TableSource:
+    names, values = list(map(str, columns)), list(columns.values())
+    if any(hasattr(value, "features") for value in values):
+        raise SeqloomError(
+            f"The source holds the splits {listed(names)}. Pass one, as in dataset[{names[0]!r}]."
+        )
+    sizes = {
+        len(value)
+        if hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping)
+        else None
+        for value in values
+    }
+    if None in sizes or len(sizes) > 1:
+        raise SeqloomError(
+            f"A dict is a source only if its values are columns of one length, and {listed(names)} "
+            "are not. To give one row, put it in a list."
+        )
+
+    def cut(at: int, start: int, stop: int) -> Any:
+        column = values[at]
+        if _is_a(column, "pandas", "Series"):
+            return _from_pandas(column.iloc[start:stop])
+        rows = column[start:stop]
+        return rows if isinstance(rows, pa.Array | pa.ChunkedArray) else list(rows)
+
+    return TableSource(names, max(filter(None, sizes), default=0), cut)
+
+
+def _size(column: Any) -> int:
+    if not isinstance(column, list):
+        return int(column.nbytes)
+    some = column[:: len(column) // 1000 + 1]
+    return sum(map(rough_size, some)) * len(column) // len(some)
+
+
+def _compact(column: Any) -> Any:
+    if isinstance(column, list):
+        return column
+    return pa.chunked_array(
+        [pa.concat_arrays([chunk]) for chunk in getattr(column, "chunks", [column])], column.type
+    )
+
+
+def _serialized(column: Any) -> Any:
+    """Return bytes that differ whenever the cells do; None for cells that cannot be written."""
+    if isinstance(column, list):
+        buffer = io.BytesIO()
+        pickler = pickle.Pickler(buffer, 5)
+        pickler.fast = True  # no memo, so that equal values give equal bytes, shared or not
+        try:
+            pickler.dump(column)
+        except (pickle.PicklingError, AttributeError, RecursionError, TypeError, ValueError):
+            return None
+        return buffer.getvalue()
+    table = pa.table({"": column}).combine_chunks()
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()

@@ -1,0 +1,147 @@
+"""Columns as Python values: from JSON rows with no one schema, pandas and iterables; for chats."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from seqloom.sources.blocks import MAX_NESTING, Cells
+from seqloom.sources.cells import (
+    TYPES,
+    Faults,
+    as_text,
+    convert,
+    expected,
+    is_list,
+    is_text,
+    unwrapped,
+)
+
+REFUSED_BY_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
+HALF_PAIR = "the text holds half of a surrogate pair, which is no character"
+
+_NESTED = (list, tuple, dict, np.ndarray)
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def load_json(data: bytes) -> Any:
+    """Parse JSON as Python's json module does, which admits NaN and integers of any size."""
+    with suppress(orjson.JSONDecodeError):
+        if b"0" * 19 not in data.translate(_DIGITS_TO_ZEROS):  # orjson rounds long integers
+            return orjson.loads(data)
+    return json.loads(data.decode(errors="surrogateescape"))
+
+
+def too_deep(value: Any) -> bool:
+    """Say whether `value` is nested past the limit, as one that contains itself is."""
+    level = [value] if isinstance(value, _NESTED) else []
+    for _ in range(MAX_NESTING):
+        if not level:
+            return False
+        level = list({id(inner): inner for outer in level for inner in _nested_in(outer)}.values())
+    return bool(level)
+
+
+def convert_values(values: list[Any], kind: Cells) -> tuple[pa.Array, Faults]:
+    """Convert Python values as `convert` does Arrow cells."""
+    by_type = defaultdict(list)
+    for row, value in enumerate(values):
+        by_type[type(value)].append(row)
+    pieces, order, faults = [pa.array([], TYPES[kind])], [], {}
+    for group in by_type.values():
+        for rows, cells in _arrow_runs(values, group):
+            piece, found = convert(pa.nulls(1) if cells is None else cells, kind)
+            if cells is None:
+                value = values[rows[0]]
+                found = {0: HALF_PAIR if has_half_pair(value) else expected(kind, value)}
+            pieces.append(piece)
+            order += rows
+            faults |= {rows[row]: cause for row, cause in found.items()}
+    column = pa.concat_arrays(pieces)
+    return column.take(np.argsort(order)) if len(by_type) > 1 else column, faults
+
+
+def as_objects(cells: pa.Array | list[Any]) -> tuple[list[Any], Faults]:
+    """Return cells as JSON values. Text that spells a list of objects becomes that list."""
+    faults: Faults = {}
+    if not isinstance(cells, list):
+        cells = unwrapped(cells)
+        if is_text(cells.type):
+            text, faults = as_text(cells)
+            cells = [cell or None for cell in text.to_pylist()]
+        else:
+            cells = _as_written(cells)
+    return [_parsed(cell) if isinstance(cell, str) else cell for cell in cells], faults
+
+
+def has_half_pair(value: Any) -> bool:
+    """Say whether any text in `value` has a lone surrogate, which UTF-8 cannot hold."""
+    try:
+        json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True).encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
+def _nested_in(value: Any) -> list[Any]:
+    if isinstance(value, np.ndarray):
+        value = value.ravel() if value.dtype == object else ()
+    items = value.values() if isinstance(value, dict) else value
+    if set(map(type, items)) <= {int, float, str, bool}:
+        return []
+    return [item for item in items if isinstance(item, _NESTED)]
+
+
+def _arrow_runs(values: list[Any], rows: list[int]) -> Iterator[tuple[list[int], pa.Array | None]]:
+    """Yield runs of `rows` as Arrow, and None for each row that Arrow cannot hold."""
+    try:
+        cells = pa.array([values[row] for row in rows])
+    except REFUSED_BY_ARROW:
+        cells = None
+    if cells is not None or len(rows) == 1:
+        yield rows, cells
+    else:
+        yield from _arrow_runs(values, rows[: len(rows) // 2])
+        yield from _arrow_runs(values, rows[len(rows) // 2 :])
+
+
+def _parsed(text: str) -> Any:
+    if _LIST_OF_OBJECTS.match(text):
+        # pandas writes a list of dicts to CSV as Python prints it.
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(text)
+                if not too_deep(value) and not has_half_pair(value):
+                    return value
+    return text
+
+
+def _as_written(cells: pa.Array) -> list[Any]:
+    """Return Python values without the null fields that Arrow adds to give objects one schema."""
+    is_json = getattr(cells.type, "extension_name", None) == "arrow.json"
+    cells = unwrapped(cells)
+    if is_json:
+        return [None if cell is None else load_json(cell.encode()) for cell in cells.to_pylist()]
+    if pa.types.is_struct(cells.type) and cells.type.num_fields:
+        rows = zip(*map(_as_written, cells.flatten()), strict=True)
+        names = cells.type.names
+        values: list[Any] = [
+            {name: item for name, item in zip(names, row, strict=True) if item is not None}
+            for row in rows
+        ]
+    elif is_list(cells.type):
+        items = _as_written(cells.flatten())
+        ends = np.cumsum(cells.value_lengths().fill_null(0).to_numpy()).tolist()
+        values = [items[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    else:
+        return list(cells.to_pylist(maps_as_pydicts="strict"))
+    valid = cells.is_valid().to_pylist()
+    return [value if there else None for value, there in zip(values, valid, strict=True)]

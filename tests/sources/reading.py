@@ -1,0 +1,47 @@
+"""Reads a whole source into plain Python, for the tests to compare."""
+
+from dataclasses import dataclass, field
+
+from seqloom.sources.blocks import Cells
+from seqloom.sources.source import ReadOptions, open_source
+
+TEXT, SENTENCES, IDS, OBJECT, PLAIN = Cells
+
+
+@dataclass
+class Read:
+    columns: dict
+    places: list = field(default_factory=list)
+    bad: list = field(default_factory=list)
+    blank_rows: int = 0
+    empty_cells: int = 0
+    source_bytes: int = 0
+    parts: int = 0
+
+    def __getitem__(self, name):
+        return self.columns[name]
+
+
+def read(source, wanted=None, *, part_bytes=1 << 30, optional=(), **options):
+    """`wanted` maps names to kinds, or lists text columns; by default, the obvious one."""
+    source = open_source(source, ReadOptions(**options))
+    wanted = wanted or [source.obvious_column()]
+    wanted = wanted if isinstance(wanted, dict) else dict.fromkeys(wanted, TEXT)
+    return read_parts(source.parts(wanted, part_bytes, optional), wanted)
+
+
+def read_parts(parts, wanted):
+    result = Read({name: [] for name in wanted})
+    for part in parts:
+        result.parts += 1
+        for block in part.blocks():
+            for name, cells in block.columns.items():
+                if not isinstance(cells, list):
+                    cells.validate(full=True)
+                result[name].extend(cells if isinstance(cells, list) else cells.to_pylist())
+            result.places += map(block.place, range(len(block)))
+            result.bad += block.bad
+            result.blank_rows += block.blank_rows
+            result.empty_cells += block.empty_cells
+            result.source_bytes += block.source_bytes
+    return result
