@@ -1,0 +1,200 @@
+"""Ids with a loss mask, from texts and the spans of characters that count."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from seqloom.compiled import kernel
+from seqloom.text.encoded import Encoded, offsets_of, patched, taken
+from seqloom.text.encoder import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Span = tuple[int, int]
+
+
+class Spans(NamedTuple):
+    """Row r's spans, ascending and apart, are `bounds[offsets[r]:offsets[r + 1]]`."""
+
+    bounds: NDArray[np.int64]  # (spans, 2): the first character, and the one past the last
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, rows: list[list[Span]]) -> "Spans":
+        """Flatten each row's list."""
+        flat = [bound for row in rows for span in row for bound in span]
+        return cls(np.array(flat, np.int64).reshape(-1, 2), offsets_of(list(map(len, rows))))
+
+    def take(self, rows: NDArray[np.int64]) -> "Spans":
+        """Return the spans of `rows`."""
+        found = taken(Encoded(self.bounds.ravel(), 2 * self.offsets), rows)
+        return Spans(found.ids.reshape(-1, 2), found.offsets // 2)
+
+
+class SpanEncoder:
+    """Tokenizes each text whole, and masks every token that overlaps one of its spans."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def encode(self, texts: pa.Array, spans: Spans, parse_specials: bool) -> Encoded:
+        """Return the ids and the mask of `texts`, a large_string array.
+
+        Where a row's tokens spell its text, that alone says where each lies. Only other rows,
+        such as those that a normalizer changed, take the tokenizer's slow route to offsets.
+        """
+        encoded = self._encoder.encode(texts, parse_specials)
+        encoded.loss_mask = mask = np.zeros(len(encoded.ids), np.bool_)
+        if not len(encoded.ids):
+            return encoded
+        _, bounds, data = texts.buffers()
+        text_offsets = np.frombuffer(bounds, np.int64, len(texts) + 1, 8 * texts.offset)
+        unspelled = np.zeros(len(texts), np.bool_)
+        arrays = (
+            *(encoded.ids, encoded.offsets),
+            *self._pieces,
+            *(np.frombuffer(data, np.uint8), text_offsets),
+            *spans,
+        )
+        _mask_by_spelling(*map(_read_only, arrays), mask, unspelled)
+        if not len(rows := np.flatnonzero(unspelled)):
+            return encoded
+        slow = texts.take(rows).to_pylist()
+        patch = encode_by_offsets(self._encoder, slow, spans.take(rows), parse_specials)
+        return patched_with_mask(encoded, rows, patch)
+
+    @cached_property
+    def _pieces(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        pieces = _spellings(self._encoder.tokenizer, self._encoder.facts.vocab_size or 0)
+        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        return np.frombuffer(b"".join(pieces), np.uint8), offsets_of(lengths)
+
+
+def encode_by_offsets(
+    encoder: Encoder, texts: list[str], spans: Spans, parse_specials: bool
+) -> Encoded:
+    """Return the ids and the mask of `texts`, from the offsets that the tokenizer gives."""
+    encoded, places = encoder.encode_with_offsets(texts, parse_specials)
+    encoded.loss_mask = np.zeros(len(encoded.ids), np.bool_)
+    for row in range(len(texts)):
+        tokens = slice(*encoded.offsets[row : row + 2])
+        first, last = places[tokens].T
+        starts, ends = spans.bounds[slice(*spans.offsets[row : row + 2])].T
+        begun, ended = np.searchsorted(starts, last), np.searchsorted(ends, first, "right")
+        encoded.loss_mask[tokens] = begun > ended
+    return encoded
+
+
+def patched_with_mask(encoded: Encoded, rows: NDArray[np.int64], patch: Encoded) -> Encoded:
+    """Return `encoded` with the ids and masks of `rows` replaced by the rows of `patch`."""
+
+    def bits(source: Encoded) -> Encoded:
+        return Encoded(np.asarray(source.loss_mask).view(np.uint8), source.offsets)
+
+    result = patched(encoded, rows, patch)
+    result.loss_mask = patched(bits(encoded), rows, bits(patch)).ids.view(np.bool_)
+    result.spelled = encoded.spelled
+    return result
+
+
+def rows_without_target(encoded: Encoded) -> NDArray[np.int64]:
+    """Return the rows whose mask holds no token."""
+    has_target = np.diff(encoded.offsets) > 0
+    starts = encoded.offsets[:-1][has_target]
+    has_target[has_target] = np.logical_or.reduceat(np.asarray(encoded.loss_mask), starts)
+    return np.flatnonzero(~has_target)
+
+
+def refused(encoded: Encoded, causes: dict[int, str]) -> Encoded:
+    """Return `encoded` with the rows of `causes` emptied and listed as bad."""
+    if causes:
+        rows = np.array(sorted(causes))
+        nothing = Encoded(encoded.ids[:0], np.zeros(len(rows) + 1, np.int64), np.zeros(0, np.bool_))
+        encoded = patched_with_mask(encoded, rows, nothing)
+        encoded.bad = dict(sorted(causes.items()))
+    return encoded
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Numba compiles anew for each mix of writable and read-only arrays, so give it one."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _spellings(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> list[bytes]:
+    """Return the bytes that each id stands for. A wrong guess costs time, never a wrong mask."""
+    vocabulary = tokenizer.get_vocab()
+    tokens = [""] * vocab_size
+    for token, index in vocabulary.items():
+        tokens[index] = token
+    if "Ġ" in vocabulary and "Ċ" in vocabulary:  # byte-level: a printable character for each byte
+        moved = [*range(33), *range(127, 161), 173]
+        table = {256 + place: byte for place, byte in enumerate(moved)}
+        pieces = [token.translate(table).encode("latin-1", "replace") for token in tokens]
+    else:
+        pieces = [token.replace("▁", " ").encode() for token in tokens]
+        for byte in range(256):
+            if (index := vocabulary.get(f"<0x{byte:02X}>")) is not None:
+                pieces[index] = bytes([byte])
+    for index, added in tokenizer.added_tokens_decoder.items():
+        if len(added.content) > 1 and added.content.strip("▁"):
+            pieces[index] = added.content.encode()
+    return pieces
+
+
+@kernel
+def _mask_by_spelling(
+    ids: NDArray[np.uint32],
+    id_offsets: NDArray[np.int64],
+    pieces: NDArray[np.uint8],
+    piece_offsets: NDArray[np.int64],
+    text: NDArray[np.uint8],
+    text_offsets: NDArray[np.int64],
+    spans: NDArray[np.int64],
+    span_offsets: NDArray[np.int64],
+    mask: NDArray[np.bool_],
+    unspelled: NDArray[np.bool_],
+) -> None:
+    """Lay each row's tokens along its UTF-8 text, and flag the rows where they do not fit.
+
+    A token may open with a space that the text lacks, and the text may hold white space that no
+    token has. All other bytes must match in order, which fixes where each token lies.
+    """
+    for row in range(len(unspelled)):
+        at, end = text_offsets[row], text_offsets[row + 1]
+        span, characters = span_offsets[row], 0
+        waiting = id_offsets[row]  # tokens of no width go with the next one
+        token = waiting
+        while token < id_offsets[row + 1] and span < span_offsets[row + 1]:
+            first, last = piece_offsets[ids[token]], piece_offsets[ids[token] + 1]
+            width, begun = -1, 0
+            for start in range(first, first + 1 + (first < last and pieces[first] == 32)):
+                differ, begun = at + last - start > end, 0
+                for byte in range(0 if differ else last - start):
+                    value = text[np.uint64(at + byte)]
+                    differ |= value != pieces[np.uint64(start + byte)]
+                    begun += value & 0xC0 != 0x80
+                if not differ:
+                    width = last - start
+                    break
+            if width < 0:
+                if at == end or not (text[at] == 32 or 9 <= text[at] <= 13):
+                    unspelled[row] = True
+                    break
+                at, characters = at + 1, characters + 1
+                continue
+            token += 1
+            if width:
+                opens = characters - (text[at] & 0xC0 == 0x80)
+                at, characters = at + width, characters + begun
+                while span < span_offsets[row + 1] and spans[span, 1] <= opens:
+                    span += 1
+                counts = span < span_offsets[row + 1] and spans[span, 0] < characters
+                while waiting < token:
+                    mask[waiting] = counts
+                    waiting += 1
