@@ -6,10 +6,10 @@ from typing import Any
 from tokenizers import Encoding
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
-from seqloom.checks import one_of, whole_number
+from seqloom.checks import one_of, optional_number
 from seqloom.errors import SeqloomError
 from seqloom.text.sentencepiece_encodings import LazyEncodings, Segmenter, frame_encodings
-from seqloom.text.sentencepiece_layout import Layout, lay_out
+from seqloom.text.sentencepiece_layout import Layout, Rows
 
 Options = dict[str, Any]  # the keyword arguments of transformers' `_encode_plus`
 Sides = list[list[Any]]  # the batch's texts, then their pairs if it has any
@@ -49,10 +49,10 @@ def encode_call(
             data["overflow_to_sample_mapping"] = samples
         widths = list(map(len, encodings))
     else:
-        rows = lay_out([segmenter.ids(side) for side in sides], layout)
+        rows = Rows([segmenter.ids(side) for side in sides], layout)
         encodings = LazyEncodings(len(sides[0]), make_encodings)
-        data = {name: _as_type(rows.column(name, bool(tensor_type)), tensor_type) for name in names}
-        widths = rows.widths()
+        data = {name: _column(rows, name, tensor_type) for name in names}
+        widths = rows.widths
 
     tokenizer._eventual_warn_about_too_long_sequence(
         range(max(widths, default=0)), options.get("max_length"), options.get("verbose", True)
@@ -114,7 +114,7 @@ def _layout(tokenizer: PreTrainedTokenizerFast, options: Options) -> Layout:
         truncation_side=one_of("truncation_side", tokenizer.truncation_side, ("left", "right")),
         padding=padding if pads else None,
         padding_side=one_of("padding_side", padding_side, ("left", "right")),
-        max_length=whole_number("max_length", options.get("max_length") or 0, least=0),
+        max_length=optional_number("max_length", options.get("max_length"), least=0) or 0,
         pad_to_multiple_of=options.get("pad_to_multiple_of"),
         stride=options.get("stride", 0),
         pad_id=tokenizer.pad_token_id if pads else 0,
@@ -136,9 +136,11 @@ def _column_names(tokenizer: PreTrainedTokenizerFast, options: Options) -> list[
     return names
 
 
-def _as_type(column: Any, tensor_type: Any) -> Any:
-    if tensor_type != "pt" or isinstance(column, list):
-        return column
+def _column(rows: Rows, name: str, tensor_type: Any) -> Any:
+    if not tensor_type or len(set(rows.widths)) != 1:
+        return rows.lists(name)
+    if tensor_type != "pt":
+        return rows.matrix(name)
     import torch
 
-    return torch.from_numpy(column)  # BatchEncoding would copy it
+    return torch.from_numpy(rows.matrix(name))  # BatchEncoding would copy it

@@ -12,9 +12,11 @@ from tokenizers import Encoding, Tokenizer, models
 
 from seqloom.text.sentencepiece_engine import SPACE
 from seqloom.text.sentencepiece_layout import Ids, Layout, make_encoding
+from seqloom.text.sentencepiece_runs import RunCutter
 from seqloom.threads import core_count
 
 _CHARACTERS_A_THREAD = 8_000  # less work than this does not repay starting one
+_CHARACTERS_WITH_REPEATS = 200_000  # in less text, too few words repeat to repay finding them
 
 
 class Segmenter:
@@ -34,12 +36,7 @@ class Segmenter:
         plain = list(texts)
         for row in rows:
             plain[row] = ""
-        threads = min(core_count(), len(texts), sum(map(len, plain)) // _CHARACTERS_A_THREAD)
-        ids: list[Ids]
-        if threads > 1:
-            ids = self.processor.encode(plain, return_type="numpy", num_threads=threads)
-        else:
-            ids = [self.processor.encode(text, return_type="numpy") for text in plain]
+        ids = self._plain_ids(plain)
         for row, encoding in zip(rows, self._by_engine([texts[row] for row in rows]), strict=True):
             ids[row] = np.array(encoding.ids, np.int32)
         return ids
@@ -59,6 +56,20 @@ class Segmenter:
         """Return `encodings` for rows that are lists of words, each word cut on its own."""
         words = iter(self.encodings([word for row in rows for word in row], 0))
         return [_join_words([next(words) for _ in row], type_id) for row in rows]
+
+    def _plain_ids(self, texts: list[str]) -> list[Ids]:
+        size = sum(map(len, texts))
+        if size >= _CHARACTERS_WITH_REPEATS and self._run_cutter:
+            encoded = self._run_cutter.encode(texts)
+            return [encoded.ids[start:end] for start, end in pairwise(encoded.offsets.tolist())]
+        if size < 2 * _CHARACTERS_A_THREAD:
+            return [self.processor.encode(text, return_type="numpy") for text in texts]
+        threads = min(core_count(), size // _CHARACTERS_A_THREAD)
+        return list(self.processor.encode(texts, return_type="numpy", num_threads=threads))
+
+    @cached_property
+    def _run_cutter(self) -> RunCutter | None:
+        return RunCutter(self.processor) if RunCutter.suits(self.processor) else None
 
     def _spells_added_token(self, text: str) -> bool:
         if self._as_written and self._as_written(text):
@@ -95,7 +106,10 @@ def frame_encodings(sides: Sequence[Sequence[Encoding]], layout: Layout) -> list
     framer.post_processor = layout.post_processor
     if layout.truncation:
         framer.enable_truncation(
-            layout.max_length, layout.stride, layout.truncation, layout.truncation_side
+            layout.max_length,
+            stride=layout.stride,
+            strategy=layout.truncation,
+            direction=layout.truncation_side,
         )
     encodings = [
         framer.post_process(*row, add_special_tokens=layout.add_special_tokens)

@@ -1,10 +1,9 @@
 """Framing, truncation and padding of a whole batch of ids at once."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, pairwise
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -14,11 +13,10 @@ from tokenizers import Encoding
 from seqloom.errors import SeqloomError
 
 Integers = NDArray[np.int64]
-Ids = NDArray[np.int32]
+Ids = NDArray[np.integer[Any]]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """What one call of a tokenizer asks of its rows."""
 
     post_processor: Any  # of the tokenizers library; it knows the frame
@@ -40,65 +38,78 @@ class Layout:
         return width + -width % (self.pad_to_multiple_of or 1)
 
 
-@dataclass(frozen=True)
 class Rows:
-    """A batch as runs of tokens: each row is the same series of runs, of its own lengths.
+    """A batch's texts (one side) or pairs (two), framed, cut and padded.
 
-    run      padding  [CLS]  text  [SEP]  pair  [SEP]  padding
-    lengths  0        1      7     1      3     1      2
+    Every row is the same series of runs, with lengths of its own:
+
+        run     [CLS]  text  [SEP]  pair  [SEP]  padding
+        length  1      7     1      3     1      2
     """
 
-    lengths: Integers  # (rows, runs)
-    values: dict[str, list[int]]  # each column's value in each run
-    content: list[Ids]  # the texts' ids, in order of row, then run
+    def __init__(self, sides: Sequence[list[Ids]], layout: Layout):
+        frame = layout.post_processor.process(*_stand_ins(len(sides)), layout.add_special_tokens)
+        frame_size = len(frame) - len(sides)
+        self.widths = _widths(sides, frame_size)
+        if layout.truncation and max(self.widths, default=0) > layout.max_length:
+            sides = _truncated(sides, layout, frame_size)
+            self.widths = _widths(sides, frame_size)
 
-    def column(self, name: str, as_matrix: bool) -> Integers | list[list[int]]:
-        """Return one column, such as "input_ids". Rows of unequal length are always lists."""
-        flat = self._spread(self.values[name], np.int64)
-        if name == "input_ids" and self.content:
-            is_text = [not special for special in self.values["special_tokens_mask"]]
-            flat[self._spread(is_text, np.bool_)] = np.concatenate(self.content)
-        widths = self.widths()
-        if len(set(widths)) <= 1:
-            matrix = flat.reshape(len(widths), max(widths, default=0))
-            return matrix if as_matrix else matrix.tolist()
-        values = flat.tolist()
-        return [values[start:end] for start, end in pairwise([0, *np.cumsum(widths).tolist()])]
+        texts, ones = iter(sides), [1] * len(self.widths)
+        self._runs = []
+        for token, type_id, special in zip(
+            frame.ids, frame.type_ids, frame.special_tokens_mask, strict=True
+        ):
+            ids = None if special else next(texts)
+            lengths = ones if ids is None else list(map(len, ids))
+            self._runs.append(_Run(token, type_id, 1, special, lengths, ids))
+        if layout.padding:
+            self._pad(layout)
 
-    def widths(self) -> list[int]:
-        """Return each row's length, padding included."""
-        return list(self.lengths.sum(axis=1).tolist())
+    def lists(self, name: str) -> list[list[int]]:
+        """Return one column, such as "attention_mask", as a list a row."""
+        rows: list[list[int]] = [[] for _ in self.widths]
+        for run in self._runs:
+            if name == "input_ids" and run.ids is not None:
+                for row, ids in zip(rows, run.ids, strict=True):
+                    row += ids.tolist()
+            else:
+                value = [getattr(run, name)]
+                for row, length in zip(rows, run.lengths, strict=True):
+                    row += value * length
+        return rows
 
-    def _spread(self, values: Sequence[int], dtype: type[np.generic]) -> NDArray[Any]:
-        grid = np.empty(self.lengths.shape, dtype)
-        grid[:] = values
-        return grid.repeat(self.lengths.ravel())
+    def matrix(self, name: str) -> Integers:
+        """Return one column of rows that are equally long, as (rows, width)."""
+        lengths = np.array([run.lengths for run in self._runs]).T.ravel()
+
+        def spread(values: list[Any]) -> NDArray[Any]:
+            return np.array(values * len(self.widths)).repeat(lengths)
+
+        flat = spread([getattr(run, name) for run in self._runs]).astype(np.int64, copy=False)
+        if name == "input_ids":
+            rows = zip(*(run.ids for run in self._runs if run.ids is not None), strict=True)
+            is_text = spread([run.ids is not None for run in self._runs])
+            flat[is_text] = np.concatenate(list(chain.from_iterable(rows)))
+        return flat.reshape(len(self.widths), self.widths[0])
+
+    def _pad(self, layout: Layout) -> None:
+        target = layout.padded_width(max(self.widths, default=0))
+        missing = [max(target - width, 0) for width in self.widths]
+        padding = _Run(layout.pad_id, layout.pad_type_id, 0, 1, missing, None)
+        self._runs.insert(0 if layout.padding_side == "left" else len(self._runs), padding)
+        self.widths = [max(target, width) for width in self.widths]
 
 
-def lay_out(sides: Sequence[Sequence[Ids]], layout: Layout) -> Rows:
-    """Frame, cut and pad the ids of a batch's texts (one side) or of its pairs (two)."""
-    frame = layout.post_processor.process(*_stand_ins(len(sides)), layout.add_special_tokens)
-    special = [1, *frame.special_tokens_mask, 1]
-    text_runs = [run for run, flag in enumerate(special) if not flag]
-    sizes = np.array([[len(ids) for ids in side] for side in sides], np.int64)  # (sides, rows)
-    if layout.truncation:
-        sizes = _cut_sizes(sizes, layout, frame_size=len(frame) - len(sides))
-        sides = [_cut(side, kept, layout) for side, kept in zip(sides, sizes, strict=True)]
+class _Run(NamedTuple):
+    """What each column holds along one run, the run's length in each row, and a text's ids."""
 
-    lengths = np.zeros((sizes.shape[1], len(special)), np.int64)
-    lengths[:, 1:-1] = 1
-    lengths[:, text_runs] = sizes.T
-    if layout.padding:
-        widths = lengths.sum(axis=1)
-        missing = layout.padded_width(int(widths.max(initial=0))) - widths
-        lengths[:, 0 if layout.padding_side == "left" else -1] = np.maximum(missing, 0)
-    values = {
-        "input_ids": [layout.pad_id, *frame.ids, layout.pad_id],
-        "token_type_ids": [layout.pad_type_id, *frame.type_ids, layout.pad_type_id],
-        "attention_mask": [0, *frame.attention_mask, 0],
-        "special_tokens_mask": special,
-    }
-    return Rows(lengths, values, list(chain.from_iterable(zip(*sides, strict=True))))
+    input_ids: int
+    token_type_ids: int
+    attention_mask: int
+    special_tokens_mask: int
+    lengths: list[int]
+    ids: list[Ids] | None
 
 
 def frame_mask(post_processor: Any, sizes: Sequence[int]) -> list[int]:
@@ -139,11 +150,21 @@ def _stand_ins(sides: int) -> tuple[Encoding, Encoding | None]:
     return first, second if sides == 2 else None
 
 
-def _cut(side: Sequence[Ids], sizes: Integers, layout: Layout) -> list[Ids]:
-    rows = zip(side, sizes.tolist(), strict=True)
-    if layout.truncation_side == "left":
-        return [ids[len(ids) - size :] for ids, size in rows]
-    return [ids[:size] for ids, size in rows]
+def _widths(sides: Sequence[list[Ids]], frame_size: int) -> list[int]:
+    return [sum(map(len, row), frame_size) for row in zip(*sides, strict=True)]
+
+
+def _truncated(sides: Sequence[list[Ids]], layout: Layout, frame_size: int) -> list[list[Ids]]:
+    sizes = np.array([list(map(len, side)) for side in sides])  # (sides, rows)
+    kept = _cut_sizes(sizes, layout, frame_size).tolist()
+    from_left = layout.truncation_side == "left"
+    return [
+        [
+            ids[len(ids) - size :] if from_left else ids[:size]
+            for ids, size in zip(*side, strict=True)
+        ]
+        for side in zip(sides, kept, strict=True)
+    ]
 
 
 def _cut_sizes(sizes: Integers, layout: Layout, frame_size: int) -> Integers:

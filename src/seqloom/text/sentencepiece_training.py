@@ -38,7 +38,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     },
 }
 _RESERVED_IDS = {"llama": 4 + 256, "bert": 5}
-_BOUNDARY = "\t"  # no piece holds or crosses it
+_BOUNDARY = "\0"  # no piece holds or crosses it
 _THREADS = 8  # fixed, because the order of sums, and so the model, depends on it
 _MEASURED_TEXTS = 5_000
 
