@@ -41,6 +41,15 @@ def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+def buffers_of(texts: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+    """Return the bounds, from 0, and the read-only UTF-8 bytes of a large_string array."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    text = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+    text.flags.writeable = False
+    return bounds - bounds[0], text
+
+
 def from_rows(rows: Sequence[Sequence[int]]) -> Encoded:
     """Flatten lists of ids."""
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
@@ -59,6 +68,12 @@ def taken(encoded: Encoded, rows: NDArray[np.int64]) -> Encoded:
     """Return the ids of `rows`, in that order."""
     lists = pa.LargeListArray.from_arrays(encoded.offsets, encoded.ids).take(rows)
     return Encoded(lists.values.to_numpy(), lists.offsets.to_numpy())
+
+
+def interleaved(first: Encoded, second: Encoded, is_second: NDArray[np.bool_]) -> Encoded:
+    """Return the ids of rows that come, in order, from `second` where flagged and else `first`."""
+    order = np.where(is_second, len(first) + np.cumsum(is_second), np.cumsum(~is_second)) - 1
+    return taken(joined([first, second]), order)
 
 
 def patched(encoded: Encoded, rows: NDArray[np.int64], patch: Encoded) -> Encoded:

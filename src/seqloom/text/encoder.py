@@ -1,6 +1,8 @@
 """Text to ids: exactly the tokenizer's, by the fastest route that gives them."""
 
+import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,13 +11,23 @@ from numpy.typing import NDArray
 
 from seqloom.checks import one_of
 from seqloom.text.encoded import Encoded
+from seqloom.text.gigatoken_engine import gigatoken_engine
+from seqloom.text.model_reference import ModelReference, run_engine
+from seqloom.text.python_reference import PythonReference
 from seqloom.text.reference import FastReference
+from seqloom.text.route import Route, Tier
 from seqloom.text.specials import Spellings
-from seqloom.text.splitting import PythonReference, SentencePieceReference
 from seqloom.text.tokenizer import describe, load_tokenizer, sentencepiece_of
+from seqloom.text.word_engine import word_engine
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# How much text repays each start-up.
+_CACHE_BYTES = 1 << 16
+_RUN_CUTTER_BYTES = 1 << 19
+_NUMBA_BYTES = 1 << 20  # importing Numba, for the cache
+_GIGATOKEN_BYTES = 1 << 20
 
 
 class Encoder:
@@ -37,7 +49,7 @@ class Encoder:
         self.tokenizer: PreTrainedTokenizerBase = load_tokenizer(tokenizer)
         self.facts = describe(self.tokenizer)
         self.spellings = Spellings(self.tokenizer, markers)
-        self._routes: dict[bool, Any] = {}
+        self._routes: dict[bool, Route] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_routes": {}}
@@ -49,9 +61,10 @@ class Encoder:
         """
         if parse_specials is None:
             parse_specials = self.special_text == "tokens"
-        encoded: Encoded = self._route(parse_specials).encode(texts)
-        encoded.spelled = self.spellings.spelled(texts)
-        return encoded
+        texts = texts.cast(pa.large_string())
+        spelled = self.spellings.spelled(texts)
+        encoded = self._route(parse_specials).encode(texts, spelled)
+        return Encoded(encoded.ids, encoded.offsets, spelled=spelled)
 
     def encode_with_offsets(
         self, texts: list[str], parse_specials: bool
@@ -61,15 +74,26 @@ class Encoder:
         The places are (ids, 2): the first character, and the one past the last. Raises
         SeqloomError for a tokenizer written in Python, since those give no places.
         """
-        return self._route(parse_specials).encode_with_offsets(texts)
+        return self._route(parse_specials).reference.encode_with_offsets(texts)
 
-    def _route(self, parse_specials: bool) -> Any:
+    def _route(self, parse_specials: bool) -> Route:
         if parse_specials not in self._routes:
-            tokenizer, options = self.tokenizer, (self.spellings, parse_specials)
-            if processor := sentencepiece_of(tokenizer):
-                self._routes[parse_specials] = SentencePieceReference(processor, *options)
-            elif hasattr(tokenizer, "backend_tokenizer"):
-                self._routes[parse_specials] = FastReference(tokenizer.backend_tokenizer, *options)
-            else:
-                self._routes[parse_specials] = PythonReference(tokenizer, *options)
+            route = _route(self.tokenizer, self.spellings, parse_specials)
+            self._routes.setdefault(parse_specials, route)
         return self._routes[parse_specials]
+
+
+def _route(
+    tokenizer: "PreTrainedTokenizerBase", spellings: Spellings, parse_specials: bool
+) -> Route:
+    if sentencepiece_of(tokenizer):
+        reference = ModelReference(tokenizer, spellings, parse_specials)
+        return Route(reference, [Tier(partial(run_engine, reference), _RUN_CUTTER_BYTES)])
+    if hasattr(tokenizer, "backend_tokenizer"):
+        inputs = (tokenizer.backend_tokenizer, spellings, parse_specials)
+        gigatoken = Tier(partial(gigatoken_engine, *inputs), _GIGATOKEN_BYTES)
+        cache = Tier(
+            partial(word_engine, *inputs), _CACHE_BYTES if "numba" in sys.modules else _NUMBA_BYTES
+        )
+        return Route(FastReference(*inputs), [gigatoken, cache])
+    return Route(PythonReference(tokenizer, spellings, parse_specials), [])

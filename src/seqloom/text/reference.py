@@ -18,7 +18,7 @@ from seqloom.text.encoded import Encoded, from_rows, joined, patched
 from seqloom.text.specials import Spellings, Whole, any_of
 from seqloom.threads import core_count, map_ahead
 
-# A call holds about a hundred bytes for each of the text's, and is turned into arrays during the next.
+# A call takes a hundred times its text's memory, and is turned into arrays during the next.
 _BYTES_A_CALL = 1 << 17
 _IMPORTED_IN = os.getpid()
 
@@ -33,7 +33,7 @@ class Pipeline:
         if backend.pre_tokenizer is not None:
             self.tokenizer.pre_tokenizer = backend.pre_tokenizer
         self.tokenizer.add_tokens([_added_token(text, token) for text, token in whole.items()])
-        # A spelling that the model lacks got the next free id here, and a marker stands for another.
+        # A spelling that the model lacks got the next free id, and a marker stands for another.
         self.own_ids = {text: self.tokenizer.token_to_id(text) for text in whole}
         moved = {own: whole[text].id for text, own in self.own_ids.items() if own != whole[text].id}
         self._moved = np.array(sorted(moved.items()), np.uint32).reshape(-1, 2).T
@@ -58,9 +58,15 @@ class Pipeline:
 class FastReference:
     """Gives the ids of a `tokenizers.Tokenizer`, which it leaves as it is."""
 
-    def __init__(self, backend: Any, spellings: Spellings, parse_specials: bool) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        spellings: Spellings,
+        parse_specials: bool,
+        also_whole: dict[str, Whole] | None = None,
+    ) -> None:
         self._backend, self._spellings = backend, spellings
-        self._whole = spellings.whole(parse_specials)
+        self._whole = spellings.whole(parse_specials) | (also_whole or {})
         self._pipeline = Pipeline(backend, backend.model, self._whole)
         # The model itself must not make these pieces, as T5's does from the text "</s>".
         self._barred = {} if parse_specials else dict(spellings.controls)

@@ -40,6 +40,11 @@ class Whole:
     single_word: bool = False
     normalized: bool = False
 
+    @property
+    def looks_round(self) -> bool:
+        """Whether the characters beside the spelling affect it, or are swallowed by it."""
+        return self.lstrip or self.rstrip or self.single_word
+
 
 def token_id(tokenizer: "PreTrainedTokenizerBase", token: str) -> int | None:
     """Return the id of `token`, or None, never the unknown id, where the vocabulary lacks it."""
@@ -126,7 +131,12 @@ def any_of(spellings: Iterable[str]) -> str:
 
 def holding(texts: pa.Array, spellings: Iterable[str]) -> NDArray[np.bool_]:
     """Return, for each text, whether it holds one of `spellings`."""
-    if not (pattern := any_of(spellings)):
+    return matching(texts, any_of(spellings))
+
+
+def matching(texts: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    """Return, for each text, whether it holds a match of `pattern`. An empty one has none."""
+    if not pattern:
         return np.zeros(len(texts), np.bool_)
     found = pc.match_substring_regex(texts, pattern)
     return np.array(found.to_numpy(zero_copy_only=False))

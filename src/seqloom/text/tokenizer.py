@@ -11,7 +11,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
+from seqloom.text.cuts import steps_of
 from seqloom.text.facts import TokenizerFacts
+from seqloom.text.pieces import starts_of_words
 from seqloom.text.specials import control_tokens, role_ids, usual_roles
 
 if TYPE_CHECKING:
@@ -100,19 +102,12 @@ def describe(tokenizer: "PreTrainedTokenizerBase") -> TokenizerFacts:
 def word_starts(tokenizer: "PreTrainedTokenizerBase") -> NDArray[np.bool_]:
     """Return, for each id, whether it begins a word: `▁word`, `Ġword`, and not `##rest`.
 
-    In a vocabulary that marks neither, every id does.
+    So does a piece that opens with punctuation, a line break, or a letter of a script that has no
+    spaces. In a vocabulary that marks no words, every id does.
     """
-    vocab = tokenizer.get_vocab()
     model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
-    inner = getattr(model, "continuing_subword_prefix", None) or "##"
-    # Ċ and ĉ are a byte-level vocabulary's line feed and tab.
-    marks = [(inner,), ("▁",), ("Ġ", "Ċ", "ĉ")]
-    marked = [[index for piece, index in vocab.items() if piece.startswith(mark)] for mark in marks]
-    commonest = max(marked, key=len)
-    marks_the_rest = commonest is marked[0]
-    starts = np.full(max(vocab.values()) + 1, marks_the_rest)
-    starts[commonest] = not marks_the_rest
-    return starts
+    inner_mark = getattr(model, "continuing_subword_prefix", None) or "##"
+    return starts_of_words(tokenizer.get_vocab(), inner_mark)
 
 
 def sentencepiece_of(tokenizer: "PreTrainedTokenizerBase") -> Any:
@@ -232,12 +227,15 @@ def _model_identity(tokenizer: "PreTrainedTokenizerBase") -> tuple[bytes, int]:
         rules = sorted(map(repr, getattr(tokenizer, "bpe_ranks", {}).items()))
         parts = [type(tokenizer).__name__, vocab, options, rules]
         return orjson.dumps(parts, option=orjson.OPT_SORT_KEYS), max(vocab.values())
-    parts = orjson.loads(tokenizer.backend_tokenizer.to_str())
-    model, scores = parts["model"], b""
-    if isinstance(model["vocab"], dict):
-        highest = max(model["vocab"].values(), default=-1)
-    else:  # tokenizers does not read a score back to its last float64 digit
-        scores = np.array([score for _, score in model["vocab"]], np.float32).tobytes()
-        model["vocab"] = [piece for piece, _ in model["vocab"]]
-        highest = len(model["vocab"]) - 1
-    return orjson.dumps([parts["normalizer"], parts["pre_tokenizer"], model]) + scores, highest
+    backend = tokenizer.backend_tokenizer
+    steps = orjson.dumps([steps_of(backend.normalizer), steps_of(backend.pre_tokenizer)])
+    # Parsing a list for each merge or score would take most of a small build's time.
+    model = backend.model.__getstate__()
+    if type(backend.model).__name__ != "Unigram":
+        unmerged, found, _ = model.partition(b'},"merges":[')
+        vocab = orjson.loads(unmerged + b"}}" if found else model)["vocab"]
+        return steps + model, max(vocab.values(), default=-1)
+    options = orjson.loads(model.replace(b'],["', b',"'))
+    (vocab,) = options.pop("vocab")
+    scores = np.array(vocab[1::2], np.float32)  # they do not reload to the last float64 digit
+    return steps + orjson.dumps([options, vocab[::2]]) + scores.tobytes(), len(scores) - 1
