@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from seqloom.text.chat_dialect import PROBE_TOOLS
 from seqloom.text.chat_renderer import ChatRenderer, Rendered
 from seqloom.text.chat_template import ChatTemplate, template_sources
 from seqloom.text.chat_turns import BadChat, parsed, read_tools, shown
@@ -22,6 +23,8 @@ from seqloom.text.spans import (
     refused,
     rows_without_target,
 )
+
+Switches = tuple[tuple[str, bool], ...]
 
 _MOST_RENDERERS = 32
 
@@ -60,8 +63,8 @@ class ChatEncoder:
         }
         self._spans = SpanEncoder(encoder)
         self._shielded = ShieldedEncoder(encoder, self._specials | self._tags)
-        self._renderers: dict[Any, ChatRenderer] = {}
-        self._renderer(self._sources[0], ())
+        self._renderers: dict[tuple[bool, Switches], ChatRenderer] = {}
+        self._renderer(False, ())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_renderers": {}}
@@ -103,7 +106,8 @@ class ChatEncoder:
     def _render(self, cell: Any, side: dict[str, Any]) -> Rendered:
         if not (chat := parsed(cell, "a chat", list)):
             raise BadChat(f"a chat must be a list of turns, found {shown(cell)}")
-        variables, switches = {}, ()
+        variables: dict[str, Any] = {}
+        switches: Switches = ()
         if options := parsed(side.get("chat_template_kwargs"), "chat_template_kwargs", dict):
             variables = {name: value for name, value in options.items() if value is not None}
             switches = tuple(item for item in variables.items() if isinstance(item[1], bool))
@@ -111,15 +115,16 @@ class ChatEncoder:
             variables["tools"] = tools
         if documents := parsed(side.get("documents"), "documents", list):
             variables["documents"] = documents
-        renderer = self._renderer(self._sources["tools" in variables], switches)
+        renderer = self._renderer("tools" in variables, switches)
         return renderer.render(chat, side.get("system"), variables)
 
-    def _renderer(self, source: str, switches: tuple[tuple[str, bool], ...]) -> ChatRenderer:
-        """Switches such as enable_thinking change the generation prompt, so each set has its own."""
-        if (renderer := self._renderers.get((source, switches))) is None:
+    def _renderer(self, has_tools: bool, switches: Switches) -> ChatRenderer:
+        """Tools, and switches such as enable_thinking, may change how a template frames replies."""
+        if (renderer := self._renderers.get((has_tools, switches))) is None:
             if len(self._renderers) >= _MOST_RENDERERS:
                 self._renderers.clear()
-            template = ChatTemplate(source, self._tokens | dict(switches), self.now)
+            defaults = self._tokens | dict(switches) | {"tools": PROBE_TOOLS if has_tools else None}
+            template = ChatTemplate(self._sources[has_tools], defaults, self.now)
             renderer = ChatRenderer(template, self._added, set(self._specials), set(self._tags))
-            self._renderers[source, switches] = renderer
+            self._renderers[has_tools, switches] = renderer
         return renderer

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from seqloom.errors import SeqloomError
 from seqloom.text.chat_template import ChatTemplate, Turn
 
 SYSTEM_ROLES = ("system", "developer")
@@ -10,9 +11,12 @@ TOOL_ROLES = ("tool", "ipython", "function", "environment")
 ROLES = ("user", "assistant", *SYSTEM_ROLES, *TOOL_ROLES)
 
 # Words that no template holds. BEFORE and AFTER stand on either side of the text under study.
-BEFORE, AFTER, FILLER = "Qzbefore", "Qzafter", "Qzfiller"
+BEFORE, AFTER, FILLER, TOOL_WORD = "Qzbefore", "Qzafter", "Qzfiller", "Qztool"
 CALL_ID = "Qzcall001"  # some templates insist on nine letters and digits
 ABSENT: Any = ...
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": FILLER}}}
+_FUNCTION = {"name": FILLER, "description": TOOL_WORD, "parameters": _PARAMETERS}
+PROBE_TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 class Dialect:
@@ -22,6 +26,9 @@ class Dialect:
         self.template = template
         plain = [{"role": "user", "content": BEFORE}, {"role": "assistant", "content": AFTER}]
         self.takes_strings = self._shows(plain, BEFORE, AFTER)
+        if not template.tried(self.up_to("assistant")):
+            _refuse_with_its_error(template, plain)
+        self.shows_tools = self._shows(self.up_to("assistant"), TOOL_WORD)
         forms = [
             (content, as_text)
             for content in ("", ABSENT, None)
@@ -93,7 +100,7 @@ class Dialect:
         chat = [self.turn("user"), self._call(BEFORE, AFTER, content, as_text)]
         text = self.template.tried(chat)
         argument = f'"key": "{AFTER}"' if as_text else AFTER  # not quoted a second time
-        printed_none = content is None and "None" in text.partition(FILLER)[2]
+        printed_none = content is None and "None" in text.partition(BEFORE)[0].rpartition(FILLER)[2]
         chat[1]["tool_calls"] *= 2
         two_calls = self.template.tried(chat) or text
         is_closed = (
@@ -112,3 +119,13 @@ class Dialect:
     def _shows(self, chat: list[Turn], *words: str) -> bool:
         text = self.template.tried(chat)
         return all(word in text for word in words) and f"'text': '{BEFORE}'" not in text
+
+
+def _refuse_with_its_error(template: ChatTemplate, chat: list[Turn]) -> None:
+    try:
+        template.render(chat)
+    except Exception as error:
+        raise SeqloomError(
+            f"The chat template fails on a user's turn and a reply: {error!s:.300}\n"
+            "Mend it, or pass another as chat_template=."
+        ) from None

@@ -87,17 +87,19 @@ class Layout:
         thought = turn("assistant", reasoning_content=AFTER, thinking=AFTER)
         endings = [[reply], [reply, turn("user"), turn("assistant")], [thought]]
         endings += [[dialect.call(AFTER)]] if dialect.call_contents else []
-        chats = [asked + ending for ending in endings]
-        chats += [dialect.spoken_call()] if role == "tool" and dialect.defers_content else []
-        gaps = [gap for chat in chats if (gap := self._gap(chat)) is not None]
+        gaps = [gap for ending in endings if (gap := self._gap(asked + ending)) is not None]
         if not gaps:
             return None
         prompt = self._tail(asked, add_generation_prompt=True)
         shared = _shared_start(*gaps)
         if prompt != self._tail(asked) and "".join(_shared_start(prompt, shared)).strip():
             shared = _shared_start(prompt, shared)
+        if prompt[: len(shared)] != shared:
+            prompt = shared
+        if role == "tool" and dialect.defers_content:
+            shared = _shared_start(shared, self._gap(dialect.spoken_call()) or shared)
         shared = list(takewhile(lambda atom: atom not in THINKING_TAGS, shared))
-        rest = prompt[len(shared) :] if prompt[: len(shared)] == shared else []
+        rest = prompt[len(shared) :]
         if role in TOOL_ROLES and (tags := self._tags(shared)):  # quotes and the like may vary
             shared = shared[shared.index(tags[0]) :]
         if not (text := "".join(shared).rstrip(" ")).strip():

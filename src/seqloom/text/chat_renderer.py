@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from seqloom.text.chat_dialect import BEFORE, FILLER, SYSTEM_ROLES, Dialect
+from seqloom.text.chat_dialect import SYSTEM_ROLES, Dialect
 from seqloom.text.chat_layout import THINKING_TAGS, Layout
 from seqloom.text.chat_replies import find_replies
 from seqloom.text.chat_template import ChatTemplate, Turn
@@ -46,10 +46,7 @@ class ChatRenderer:
         # One search of a chat's JSON finds out whether any of its strings needs a shield.
         as_json = (orjson.dumps(text).decode()[1:-1] for text in self._strict.spellings)
         self._suspect = re.compile((any_of(as_json) or "(?!)").encode())
-        function = {"name": BEFORE, "description": FILLER, "parameters": {"properties": {}}}
-        tools = [{"type": "function", "function": function}]
-        text = template.tried(self._dialect.up_to("assistant"), tools=tools)
-        self._ignores_tools = bool(text) and BEFORE not in text
+        self._ignores_tools = not self._dialect.shows_tools
 
     def render(self, chat: list[Any], system: Any, variables: Mapping[str, Any]) -> Rendered:
         """Return a chat's text and replies, or raise BadChat."""

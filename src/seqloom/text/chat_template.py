@@ -30,7 +30,6 @@ class ChatTemplate:
         self._variables = {
             **self._template.globals,
             "strftime_now": now.strftime,
-            "tools": None,
             "documents": None,
             "add_generation_prompt": False,
             **variables,

@@ -51,7 +51,7 @@ def parsed(value: Any, name: str, kind: type) -> Any:
 
 
 def read_tools(cell: Any, chat: list[Any]) -> list[Any] | None:
-    """Return a chat's tool definitions. ShareGPT's bare ones get the wrapper that templates read."""
+    """Return a chat's tool definitions. ShareGPT's are bare, and get the usual wrapper."""
     tools = [parsed(tool, "a tool", dict) for tool in parsed(cell, "tools", list) or ()]
     if None in tools:
         raise BadChat(f"tools must hold no null, found {shown(cell)}")

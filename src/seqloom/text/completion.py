@@ -67,7 +67,7 @@ class CompletionEncoder:
         return texts, Spans(bounds[widths > 0], offsets_of(widths > 0))
 
     def _with_literal_cells(self, encoded: Encoded, columns: Mapping[str, pa.Array]) -> Encoded:
-        """Encode again the rows in which a cell, and not just the format, spells a special token."""
+        """Encode again the rows in which a cell, not just the format, spells a special token."""
         spelled = [self._encoder.spellings.spelled(columns[name]) for name in self.columns]
         encoded.spelled = flags = np.logical_or.reduce(spelled)
         if not len(rows := np.flatnonzero(flags)):
