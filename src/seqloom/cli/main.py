@@ -6,6 +6,7 @@ import typer
 
 from seqloom.cli.build import build
 from seqloom.cli.export import export
+from seqloom.cli.generate import generate
 from seqloom.cli.inspect import inspect
 from seqloom.cli.train_tokenizer import train_tokenizer
 from seqloom.cli.verify import verify
@@ -23,6 +24,7 @@ app.command()(inspect)
 app.command()(verify)
 app.command()(export)
 app.command()(train_tokenizer)
+app.command()(generate)
 
 
 def main() -> None:

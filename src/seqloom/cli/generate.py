@@ -1,0 +1,134 @@
+"""seqloom generate"""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from seqloom.checks import whole_number
+from seqloom.cli import options
+from seqloom.errors import SeqloomError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A transformers model's hub name or folder.")],
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or to answer.")],
+    max_new_tokens: Annotated[int, typer.Option(help="Fewer if the model's context ends.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_k: Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Keep the best tokens up to this mass.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="The least share of the top probability.")] = 0.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Divides a seen id's logit.")] = 1.0,
+    frequency_penalty: Annotated[float, typer.Option(help="Subtracted per occurrence.")] = 0.0,
+    presence_penalty: Annotated[float, typer.Option(help="Subtracted per seen id.")] = 0.0,
+    window: Annotated[int | None, typer.Option(help="Penalise only so many last ids.")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn.")] = False,
+    special_text: Annotated[
+        str, typer.Option(help="What text that spells a special token becomes: literal or tokens.")
+    ] = "literal",
+    device: Annotated[str, typer.Option(help="Where the model runs, such as cuda.")] = "cpu",
+    json: options.Json = False,
+) -> None:
+    """Stream a model's text, drawn by seqloom's sampler."""
+    from seqloom.sampling.sampler import Sampler
+
+    penalties = repetition_penalty, frequency_penalty, presence_penalty
+    sampler = Sampler(temperature, top_k, top_p, min_p, *penalties, window, seed=seed)
+    whole_number("max_new_tokens", max_new_tokens)
+
+    import torch
+
+    from seqloom import hf
+    from seqloom.text.tokenizer import load_tokenizer
+
+    network, tokenizer = _load_model(model, device), load_tokenizer(model)
+    seq2seq = network.config.is_encoder_decoder
+    ids = torch.tensor([_prompt_ids(tokenizer, prompt, chat, special_text, seq2seq)], device=device)
+    start = 1 if seq2seq else ids.shape[1]  # where the new tokens begin in the result
+    context = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 0
+    if 0 < context <= ids.shape[1]:
+        raise SeqloomError(
+            f"The prompt has {ids.shape[1]:,} tokens, and {model} takes {context:,} in all. "
+            "Shorten it."
+        )
+    result = hf.generate(
+        network,
+        ids,
+        sampler,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=min(max_new_tokens, context - start) if context > 0 else max_new_tokens,
+        pad_token_id=0,  # one row is never padded, but transformers warns if there is none
+        streamer=None if json else _streamer(tokenizer, skip_prompt=chat or seq2seq),
+    )
+    if json:
+        new = result[0, start:].tolist()
+        options.print_json({"text": tokenizer.decode(new, skip_special_tokens=True), "ids": new})
+
+
+def _load_model(name: str, device: str) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        model = kind.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # each file format has errors of its own
+        raise SeqloomError(
+            f"The model {name!r} did not load: {_first_line(error)} "
+            "Pass the hub name or folder of a transformers model that writes text."
+        ) from error
+    try:
+        return model.to(device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise SeqloomError(f"The device {device!r} cannot be used: {_first_line(error)}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."
+
+
+def _prompt_ids(
+    tokenizer: Any, prompt: str, chat: bool, special_text: str, seq2seq: bool
+) -> list[int]:
+    import pyarrow as pa
+
+    from seqloom.text.encoder import Encoder
+
+    encoder = Encoder(tokenizer, special_text=special_text)
+    try:
+        encoded = encoder.encode(pa.array([prompt], pa.large_string()))
+    except UnicodeEncodeError as error:
+        raise SeqloomError("The prompt is not valid UTF-8. Check the shell's encoding.") from error
+    if encoded.bad:
+        raise SeqloomError(f"The prompt cannot be tokenized: {encoded.bad[0]}")
+    facts = encoder.facts
+    if not chat:
+        ids = [*facts.prefix, *encoded.ids.tolist(), *(facts.suffix if seq2seq else ())]
+        ids = ids or [token for token in (facts.begin, facts.end) if token is not None][:1]
+        if not ids:
+            raise SeqloomError("The prompt is empty, and the model has no begin token. Give text.")
+        return ids
+    if not tokenizer.chat_template:
+        raise SeqloomError("This model's tokenizer has no chat template. Leave out --chat.")
+    if special_text == "literal" and encoded.spelled is not None and encoded.spelled.any():
+        raise SeqloomError(
+            "The prompt spells a special token, which would end or forge a turn. "
+            "Reword it, or pass --special-text tokens to mean that."
+        )
+    turn = [{"role": "user", "content": prompt}]
+    return list(tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"])
+
+
+def _streamer(tokenizer: Any, skip_prompt: bool) -> Any:
+    from transformers import TextStreamer
+
+    def show(text: str, stream_end: bool = False) -> None:
+        safe = _CONTROLS.sub(lambda found: options.printable(found[0]), text)
+        print(safe, end="\n" if stream_end else "", flush=True)
+
+    streamer = TextStreamer(tokenizer, skip_prompt, skip_special_tokens=True)
+    streamer.on_finalized_text = show
+    return streamer
