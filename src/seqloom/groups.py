@@ -1,5 +1,6 @@
 """Group ids of any type, from any kind of column, as small integers."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,13 @@ def group_codes(ids: Any) -> tuple[NDArray[np.int32], int]:
     return codes, _number_by_first_appearance(keys, seen, codes)
 
 
+def id_at(ids: Any, row: int) -> str:
+    """Return a row's group id as a message shows it."""
+    value = next(islice(ids, row, None))
+    value = value.as_py() if hasattr(value, "as_py") else value
+    return repr(value.tolist() if hasattr(value, "tolist") else value)[:200]
+
+
 def as_arrow(column: Any) -> pa.Array:
     """Return a list, or a column of NumPy, torch, Arrow, pandas or `datasets`, as one array."""
     if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
@@ -40,7 +48,7 @@ def as_arrow(column: Any) -> pa.Array:
         column = pa.array(column, from_pandas=True)
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    if pa.types.is_string(column.type):  # so that the chunks may pass 2 GB together
+    if column.type in (pa.string(), pa.string_view()):  # so that the chunks may pass 2 GB together
         column = column.cast(pa.large_string())
     if isinstance(column, pa.ChunkedArray):
         return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -57,7 +65,7 @@ def _arrow_keys(ids: pa.Array) -> NDArray[np.int32]:
             return np.array(values, np.int32)  # small already: no hashing
     if pa.types.is_floating(ids.type):
         ids = pc.if_else(pc.is_nan(ids), None, pc.add(ids, 0.0))  # adding 0 makes -0 equal 0
-    elif pa.types.is_large_string(ids.type) or pa.types.is_binary(ids.type):
+    elif ids.type in (pa.large_string(), pa.binary(), pa.large_binary()):
         ids = pc.if_else(pc.equal(pc.binary_length(ids), 0), None, ids)
     return np.array(pc.dictionary_encode(ids).indices.fill_null(-1), np.int32)
 

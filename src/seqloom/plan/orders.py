@@ -1,0 +1,125 @@
+"""Kernels that sort and shuffle indices, in time linear in their number."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.compiled import helper, kernel
+from seqloom.randomness import Word, below, philox
+
+Indices = NDArray[np.int32]
+Starts = NDArray[np.int64]  # where each run of a flat array begins, then where the last ends
+
+
+def starts_of(lengths: NDArray[np.integer]) -> Starts:
+    """Return the boundaries of consecutive runs.
+
+    lengths  3 2 4
+    starts   0 3 5 9
+    """
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def sort_by(keys: NDArray[np.integer]) -> tuple[Indices, Starts]:
+    """Return the indices sorted stably by key, and where each key from 0 up starts in them."""
+    keys = np.ascontiguousarray(keys, np.int32)
+    starts = np.zeros(int(keys.max(initial=0)) + 3, np.int64)
+    order = np.empty(len(keys), np.int32)
+    _counting_sort(keys, starts, order)
+    return order, starts[:-1]
+
+
+def permutation(count: int, key: int) -> Indices:
+    """Return 0..count-1 in a random order."""
+    order = np.arange(count, dtype=np.int32)
+    shuffle_runs(order, np.array([0, count]), key, 0)
+    return order
+
+
+def take_runs(values: NDArray[Any], starts: Starts, runs: Indices) -> NDArray[Any]:
+    """Return the chosen runs of `values`, end to end."""
+    taken = np.empty(total_length(starts, runs), values.dtype)
+    _copy_runs(values, starts, runs, taken)
+    return taken
+
+
+def shuffled_range(first: int, stop: int, count: int, key: int) -> NDArray[np.int64]:
+    """Return places first..stop-1 of a random order of 0..count-1 that is never listed."""
+    values = np.arange(first, stop)
+    _permute(values, count, (count - 1).bit_length(), key)
+    return values
+
+
+@kernel
+def shuffle_runs(values: Indices, starts: Starts, key: int, first_stream: int) -> None:
+    """Shuffle each run in place, by Fisher and Yates's method. Run r uses its own stream."""
+    for run in range(len(starts) - 1):
+        start, count = starts[run], starts[run + 1] - starts[run]
+        for block in range(1, count, 4):
+            words = philox(key, first_stream + run, block)
+            for place in range(block, min(block + 4, count)):
+                here, there = start + place, start + below(words[place - block], place + 1)
+                values[here], values[there] = values[there], values[here]
+
+
+@kernel
+def _counting_sort(keys: Indices, starts: Starts, order: Indices) -> None:
+    # starts[k + 1] is first key k's start, and ends as its stop: the start of key k + 1.
+    for key in keys:
+        starts[key + 2] += 1
+    for place in range(1, len(starts)):
+        starts[place] += starts[place - 1]
+    for index, key in enumerate(keys):
+        order[starts[key + 1]] = index
+        starts[key + 1] += 1
+
+
+@kernel
+def total_length(starts: Starts, runs: Indices) -> int:
+    """Return how many values the chosen runs hold."""
+    total = 0
+    for run in runs:
+        total += starts[run + 1] - starts[run]
+    return total
+
+
+@kernel
+def _copy_runs(values: Indices, starts: Starts, runs: Indices, taken: Indices) -> None:
+    place = 0
+    for run in runs:
+        for index in range(starts[run], starts[run + 1]):
+            taken[place] = values[index]
+            place += 1
+
+
+@kernel
+def _permute(values: NDArray[np.int64], count: int, bits: int, key: int) -> None:
+    # A Feistel network permutes the numbers of `bits` bits; repeating it until the result is below
+    # `count` permutes those. Narrow halves mix poorly, so there are at least 8 bits.
+    bits = max(bits, 8)
+    round_keys = philox(key, 0, 0)
+    for place in range(len(values)):
+        value = _feistel(values[place], bits, round_keys)
+        while value >= count:
+            value = _feistel(value, bits, round_keys)
+        values[place] = value
+
+
+@helper
+def _feistel(value: int, bits: int, round_keys: tuple[Word, Word, Word, Word]) -> np.int64:
+    low_bits, high_bits = Word(bits // 2), Word(bits - bits // 2)
+    high = Word(value) >> low_bits
+    low = Word(value) - (high << low_bits)
+    for round_key in round_keys:
+        high ^= _scramble(low + (round_key << Word(32))) >> (Word(64) - high_bits)
+        low ^= _scramble(high + (~round_key << Word(32))) >> (Word(64) - low_bits)
+    return np.int64((high << low_bits) | low)
+
+
+@helper
+def _scramble(word: Word) -> Word:
+    word = (word ^ (word >> Word(32))) * Word(0x9E3779B97F4A7C15)
+    return (word ^ (word >> Word(32))) * Word(0xD6E8FEB86659FD93)

@@ -1,0 +1,110 @@
+"""Random best-fit packing of weights into bins.
+
+A bin takes units at random while it has room for two of the heaviest left. Then it closes exactly,
+with one unit or a pair, where it can, and with the heaviest that fits where it cannot. That fills
+bins fuller than best-fit decreasing, and does not sort them by weight.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.compiled import helper, kernel
+from seqloom.plan.orders import Indices, Starts, permutation, take_runs
+from seqloom.randomness import below, derive_key, philox
+
+Counts = NDArray[np.int64]
+
+
+def pack(by_weight: Indices, weight_starts: Starts, capacity: int, key: int) -> Indices:
+    """Return the units bin by bin: the bins in a random order, then the one left unfilled.
+
+    `by_weight` and `weight_starts` are as `sort_by` gives them, for weights of 1 to `capacity`.
+    """
+    left = np.diff(weight_starts)
+    tree = np.zeros(1 << (len(left) - 1).bit_length(), np.int64)
+    order, opens = np.empty_like(by_weight), np.zeros(len(by_weight) + 1, np.bool_)
+    _fill_bins(by_weight, weight_starts, left, tree, capacity, key, order, opens)
+    bin_starts = np.flatnonzero(opens)
+    last = np.int32(len(bin_starts) - 2)
+    bins = np.append(permutation(int(last), derive_key(key, "bins")), last)
+    return take_runs(order, bin_starts, bins)
+
+
+@kernel
+def _fill_bins(
+    by_weight: Indices,
+    weight_starts: Starts,
+    left: Counts,
+    tree: Counts,
+    capacity: int,
+    key: int,
+    order: Indices,
+    opens: NDArray[np.bool_],
+) -> None:
+    # left[w] counts the unplaced units of weight w, and `tree` is a Fenwick tree over it.
+    for weight in range(1, len(left)):
+        _add(tree, weight, left[weight])
+    heaviest, lightest, room = len(left) - 1, 1, 0
+    for place in range(len(order)):
+        while not left[heaviest]:
+            heaviest -= 1
+        while not left[lightest]:
+            lightest += 1
+        if room < lightest:
+            opens[place], room = True, capacity
+        if room > 2 * heaviest:
+            weight = _weight_at(tree, below(philox(key, place, 0)[0], len(order) - place))
+        elif room <= heaviest and left[room]:
+            weight = room
+        else:
+            weight = _closing_weight(left, tree, room, heaviest, key, place)
+        left[weight] -= 1
+        _add(tree, weight, -1)
+        order[place] = by_weight[weight_starts[weight] + left[weight]]
+        room -= weight
+    opens[len(order)] = True
+
+
+@helper
+def _closing_weight(
+    left: Counts, tree: Counts, room: int, heaviest: int, key: int, place: int
+) -> int:
+    """Return one of a pair that fills `room` exactly, or else a heaviest weight that fits."""
+    fitting = _count_up_to(tree, min(room, heaviest))
+    too_light = _count_up_to(tree, room - heaviest - 1)
+    words = philox(key, place, 0)
+    for word in words:
+        weight = _weight_at(tree, too_light + below(word, fitting - too_light))
+        if left[room - weight] > (2 * weight == room):
+            return weight
+    # Taking the runner-up half of the time varies the bins even where no two weights are equal.
+    return _weight_at(tree, max(fitting - 1 - np.int64(words[0] & np.uint64(1)), 0))
+
+
+@helper
+def _add(tree: Counts, weight: int, count: int) -> None:
+    while weight < len(tree):
+        tree[weight] += count
+        weight += weight & -weight
+
+
+@helper
+def _count_up_to(tree: Counts, weight: int) -> int:
+    count = 0
+    while weight > 0:
+        count += tree[weight]
+        weight &= weight - 1
+    return count
+
+
+@helper
+def _weight_at(tree: Counts, rank: int) -> int:
+    """Return the weight of the unplaced unit that has `rank` lighter ones before it."""
+    weight, step = 0, len(tree) >> 1
+    while step:
+        count = tree[weight + step]
+        passed = (count - rank - 1) >> 63  # all ones if count <= rank: a branch would mispredict
+        rank -= count & passed
+        weight += step & passed
+        step >>= 1
+    return weight + 1

@@ -1,0 +1,129 @@
+"""Plans: the batches of any epoch, always as many."""
+
+from typing import Protocol
+
+import numpy as np
+
+from seqloom.errors import SeqloomError
+from seqloom.plan.arranging import Arranger, Groups
+from seqloom.plan.caps import Caps
+from seqloom.plan.epoch import ComputedEpoch, Epoch, ListedEpoch
+from seqloom.plan.orders import Indices, permutation
+from seqloom.randomness import derive_key
+
+MOST_LISTED_EXAMPLES = 2**31 - 1
+
+_SURVEYED_UNITS = 50_000  # in all, over the arrangements that settle the number of batches
+_TRIES = 24
+
+
+class Plan(Protocol):
+    """A sequence of batches for each epoch: a function of the data, the options and the seed."""
+
+    batch_count: int
+    # Where epochs begin in a stream that runs through them. Saving one spares a resumed run from
+    # planning the epochs before it. Empty if each epoch stands alone.
+    bookmarks: dict[int, float]
+
+    def epoch(self, number: int) -> Epoch: ...
+
+
+def make_plan(
+    widths: Indices,
+    caps: Caps,
+    groups: Groups | None,
+    *,
+    shuffle: bool,
+    seed: int,
+    drop_short: bool,
+) -> Plan:
+    """Plan examples whose sides have `widths`, of shape (examples, sides).
+
+    Examples of one width come as a broadcast array, and then need no memory however many they are.
+    `drop_short` drops an unfilled last batch.
+    """
+    if groups is None and not caps.row_length:
+        alike = widths.strides[0] == 0
+        size = min(caps.examples, caps.tokens // max(int(widths[0].sum()), 1))
+        if alike or caps == Caps(caps.examples):
+            size = size if alike else caps.examples
+            return EvenPlan(len(widths), size, shuffle, seed, drop_short)
+    return ArrangedPlan(make_arranger(widths, caps, groups, shuffle), seed, drop_short)
+
+
+def make_arranger(widths: Indices, caps: Caps, groups: Groups | None, shuffle: bool) -> Arranger:
+    """Return an arranger, or refuse examples too many to list."""
+    if len(widths) > MOST_LISTED_EXAMPLES:
+        raise SeqloomError(
+            f"{len(widths):,} examples are too many to group, pack or mix: the limit is "
+            f"{MOST_LISTED_EXAMPLES:,}. Use batch_size alone, or train on a part at a time."
+        )
+    return Arranger(np.ascontiguousarray(widths), caps, groups, shuffle)
+
+
+class EvenPlan:
+    """Batches of `batch_size` examples."""
+
+    def __init__(
+        self, count: int, batch_size: int, shuffle: bool, seed: int, drop_short: bool
+    ) -> None:
+        self._count, self._batch_size, self._shuffle, self._seed = count, batch_size, shuffle, seed
+        self.batch_count = count // batch_size if drop_short else -(-count // batch_size)
+        self.bookmarks: dict[int, float] = {}
+
+    def epoch(self, number: int) -> Epoch:
+        key = derive_key(self._seed, "order", number) if self._shuffle else None
+        return ComputedEpoch(self._count, self._batch_size, self.batch_count, key)
+
+
+class ArrangedPlan:
+    """Batches arranged afresh each epoch.
+
+    Arrangements differ a little in their number of batches. A survey of a few fixes a number that
+    most do not pass. Each epoch takes the first of its tries that does not, and splits its last
+    batches to reach it. Where short batches are dropped, all of this is the other way round.
+    """
+
+    def __init__(self, arranger: Arranger, seed: int, drop_short: bool) -> None:
+        self._arranger, self._seed = arranger, seed
+        # Sorted batches are shuffled afterwards, so none of them is the last.
+        self._drop_short = drop_short and arranger.method != "sorted"
+        self._ordering = arranger.ordering()
+        self.bookmarks: dict[int, float] = {}
+
+        tries = min(max(_SURVEYED_UNITS // arranger.unit_count, 2), 8) if arranger.shuffle else 1
+        counts = [self._arrange(0, attempt).batch_count for attempt in range(1, tries)]
+        self._first: ListedEpoch | None = self._arrange(0, 0)
+        counts.insert(0, self._first.batch_count)
+        ranked = sorted(range(tries), key=counts.__getitem__, reverse=self._drop_short)
+        self._sure_try = ranked[tries * 3 // 4]
+        self.batch_count = counts[self._sure_try]
+        if tries == 2:  # two say little about the spread, and a retry on this much data is slow
+            safer = 2 * self.batch_count - counts[ranked[0]]
+            self.batch_count = safer if 0 < safer <= arranger.unit_count else self.batch_count
+
+    def epoch(self, number: int) -> Epoch:
+        if not self._arranger.shuffle and self._first is not None:
+            return self._first
+        first, self._first = self._first if number == 0 else None, None
+        for attempt in range(_TRIES):
+            epoch = self._arrange(number, attempt) if first is None else first
+            if reaches(epoch, self.batch_count, self._drop_short):
+                break
+            first = None
+        else:
+            epoch = self._arrange(0, self._sure_try)
+        if self._arranger.method == "sorted":
+            blocks = self._arranger.blocks(epoch)
+            order = permutation(len(blocks) - 1, derive_key(self._seed, "batches", number))
+            epoch = epoch.reordered(blocks, order)
+        return epoch.resized(self.batch_count)
+
+    def _arrange(self, number: int, attempt: int) -> ListedEpoch:
+        order = self._ordering(derive_key(self._seed, "order", number, attempt))
+        return self._arranger.cut(order, self._drop_short, self._arranger.method == "plain")
+
+
+def reaches(epoch: ListedEpoch, count: int, drop_short: bool) -> bool:
+    """Return whether an epoch resizes to `count`: by dropping if asked, else by splitting."""
+    return epoch.batch_count >= count if drop_short else epoch.batch_count <= count

@@ -1,0 +1,60 @@
+"""Deals an epoch's batches into steps that give every rank as many."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.errors import SeqloomError
+from seqloom.plan.epoch import Epoch
+
+
+class Schedule:
+    """The batches of `epoch` from place `origin` on, as whole steps of `step_size` slots.
+
+    The slots are the batches themselves, up to the last step. Its batches are split further to
+    fill it, and any slots still left are empty. With `drop_last` a short last step is dropped.
+    With `no_empty`, earlier batches are split too, rather than leave a slot empty.
+
+        batches   0 | 1 | 2 | 3 | 4       on two ranks
+        slots     0 | 1 | 2 | 3 | 4a 4b
+    """
+
+    def __init__(
+        self, epoch: Epoch, origin: int, step_size: int, drop_last: bool, no_empty: bool
+    ) -> None:
+        self.epoch, self.step_size, self._origin = epoch, step_size, origin
+        self._first = epoch.batch_at(origin) if origin else 0
+        batches = epoch.batch_count - self._first
+        self.slot_count = count_slots(batches, step_size, drop_last)
+        self._plain = batches - batches % step_size  # the slots that are batches as planned
+        self._tail = [self._planned_start(self._plain)]
+        reach = step_size
+        while self._plain < self.slot_count:
+            wanted = self.slot_count - self._plain
+            starts = [self._planned_start(batch) for batch in range(self._plain, batches + 1)]
+            self._tail = epoch.split_further(starts, wanted)
+            if len(self._tail) > wanted or not no_empty:
+                break
+            if not self._plain:
+                raise SeqloomError(
+                    f"{len(self._tail) - 1} example(s) or group(s) cannot give each of {step_size} "
+                    "ranks as many batches. Use fewer ranks, drop_last=True or split_groups=True."
+                )
+            self._plain, reach = max(self._plain - reach, 0), 2 * reach
+
+    def start(self, slot: int) -> int:
+        """Return the place in the epoch's order where a slot starts."""
+        if slot < self._plain:
+            return self._planned_start(slot)
+        return self._tail[min(slot - self._plain, len(self._tail) - 1)]
+
+    def examples(self, first_slot: int, stop_slot: int) -> NDArray[np.int64]:
+        """Return the examples of these slots."""
+        return self.epoch.examples(self.start(first_slot), self.start(stop_slot))
+
+    def _planned_start(self, batch: int) -> int:
+        return self.epoch.start(self._first + batch) if batch else self._origin
+
+
+def count_slots(batches: int, step_size: int, drop_last: bool) -> int:
+    """Return how many batches all ranks get together."""
+    return (batches // step_size if drop_last else -(-batches // step_size)) * step_size
