@@ -9,24 +9,38 @@ if TYPE_CHECKING:
     from seqloom.errors import SeqloomError as SeqloomError
     from seqloom.ingest.build import build as build
     from seqloom.ingest.episodes import build_episodes as build_episodes
+    from seqloom.loading.batch import Batch as Batch
+    from seqloom.loading.batch_sampler import BatchSampler as BatchSampler
+    from seqloom.loading.dataset import Dataset as Dataset
     from seqloom.loading.loader import Loader as Loader
+    from seqloom.loading.mix import mix as mix
     from seqloom.sampling.sampler import Sampler as Sampler
     from seqloom.store.store import Store as Store
     from seqloom.tasks.causal import Causal as Causal
+    from seqloom.tasks.goals import Goals as Goals
+    from seqloom.tasks.masked import Masked as Masked
+    from seqloom.tasks.seq2seq import Seq2Seq as Seq2Seq
     from seqloom.text.sentencepiece_tokenizer import (
         SentencePieceTokenizer as SentencePieceTokenizer,
     )
 
 # Each name loads on first use, so that `import seqloom` brings in neither torch nor Numba.
 _HOMES = {
+    "Batch": "loading.batch",
+    "BatchSampler": "loading.batch_sampler",
     "Causal": "tasks.causal",
+    "Dataset": "loading.dataset",
+    "Goals": "tasks.goals",
     "Loader": "loading.loader",
+    "Masked": "tasks.masked",
     "Sampler": "sampling.sampler",
     "SentencePieceTokenizer": "text.sentencepiece_tokenizer",
+    "Seq2Seq": "tasks.seq2seq",
     "SeqloomError": "errors",
     "Store": "store.store",
     "build": "ingest.build",
     "build_episodes": "ingest.episodes",
+    "mix": "loading.mix",
 }
 __all__ = list(_HOMES)
 

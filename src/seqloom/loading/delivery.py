@@ -1,0 +1,75 @@
+"""Gets batches to the training loop: in line where that is quickest, else ahead in a thread."""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+import torch
+
+from seqloom.errors import SeqloomError
+from seqloom.loading.batch import Batch
+from seqloom.loading.store_walk import Ticket
+from seqloom.threads import map_ahead
+
+# A hand-over between threads costs more than most batches do. It pays once several in a row are
+# slow, as when the store is not in the page cache.
+_SLOW_SECONDS = 2e-3
+_SLOW_IN_A_ROW = 4
+_READERS = 4  # they mostly wait for the disk
+
+
+def check_device(device: torch.device | str | int | None) -> torch.device | None:
+    """Return the device, or None for the CPU. Refuse one that this machine lacks."""
+    if device is None:
+        return None
+    try:
+        found = torch.device(device)
+        if found.type == "cpu":
+            return None
+        if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+            raise RuntimeError(f"torch sees {torch.cuda.device_count()} CUDA device(s)")
+    except (RuntimeError, TypeError) as error:
+        raise SeqloomError(
+            f"device={device!r} cannot be used: {error}. Name another, or none."
+        ) from None
+    return found
+
+
+def deliver(
+    make: Callable[..., Batch], tickets: Iterator[Ticket], device: torch.device | None
+) -> Iterator[Batch]:
+    """Yield `make(*ticket)` for each ticket, on `device`."""
+    if device is None:
+        return _made(make, tickets)
+    if device.type == "cuda":
+        return _copied_ahead(make, tickets, device)
+    return (batch.to(device) for batch in _made(make, tickets))
+
+
+def _made(make: Callable[..., Batch], tickets: Iterator[Ticket]) -> Iterator[Batch]:
+    slow = 0
+    for ticket in tickets:
+        start = perf_counter()
+        batch = make(*ticket)
+        slow = slow + 1 if perf_counter() - start > _SLOW_SECONDS else 0
+        yield batch
+        if slow == _SLOW_IN_A_ROW:
+            yield from map_ahead(lambda ticket: make(*ticket), tickets, _READERS, _READERS)
+
+
+def _copied_ahead(
+    make: Callable[..., Batch], tickets: Iterator[Ticket], device: torch.device
+) -> Iterator[Batch]:
+    stream = torch.cuda.Stream(device)  # on the caller's current device, if `device` names none
+
+    def copy(ticket: Ticket) -> tuple[Batch, torch.cuda.Event]:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            batch = make(*ticket).pin_memory().to(stream.device, non_blocking=True)
+            return batch, stream.record_event()
+
+    for batch, copied in map_ahead(copy, tickets):
+        current = torch.cuda.current_stream(stream.device)
+        current.wait_event(copied)
+        for value in batch.values():
+            if isinstance(value, torch.Tensor):
+                value.record_stream(current)  # or its memory could be reused during the step
+        yield batch

@@ -1,0 +1,67 @@
+"""Loader: a store's batches, as tensors."""
+
+from collections.abc import Iterator
+
+import torch
+
+from seqloom.loading.batch import Batch
+from seqloom.loading.delivery import check_device, deliver
+from seqloom.loading.maker import BatchMaker
+from seqloom.loading.mix import Mix
+from seqloom.loading.options import Batching
+from seqloom.loading.store_walk import StoreWalk
+from seqloom.plan.arranging import SplitGroups
+from seqloom.plan.schedule import Schedule
+from seqloom.store.store import Store
+from seqloom.tasks.task import Pack, Task
+
+
+class Loader(StoreWalk[Batch]):
+    """Yields this rank's batches of an epoch, in which every example comes exactly once.
+
+    An epoch is a function of the data, the options, the seed and the epoch's number. It advances
+    when its last batch is handed over. Options that cannot be met are a SeqloomError.
+
+    batch_size    the most examples in a batch; with pack=True, its rows
+    max_tokens    the most token slots, padding included. Examples of like length share a batch
+    pack          True puts several examples in each row of the task's `max_length`; "flat" gives
+                  one row of up to `max_tokens`
+    group         a column; rows with the same id share a batch, adjacent and in store order
+    split_groups  "oversized" spreads a group that fits no batch over consecutive ones; True fills
+                  every batch, splitting any group where it must
+    shuffle       False keeps store order and sorts nothing
+    drop_last     drop the short last batch of `batch_size`, then a step that is short of batches.
+                  Otherwise the last step's batches are split, and a rank with none gets a filler
+    accumulate    batches in a step on each rank, which `num_targets` and `loss_weight` cover
+    rank, world_size  by default torch.distributed's, at the first `len` or `next`
+    device        where the tensors arrive. A copy to a GPU overlaps the step before
+    """
+
+    def __init__(
+        self,
+        store: Store | Mix,
+        task: Task,
+        *,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        pack: Pack = False,
+        group: str | None = None,
+        split_groups: SplitGroups = False,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        accumulate: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        batching = Batching(
+            batch_size, max_tokens, pack, group, split_groups, shuffle, seed, drop_last
+        )
+        self.store, self.task, self.device = store, task, check_device(device)
+        super().__init__(
+            BatchMaker(store, task, batching.setting), batching, accumulate, rank, world_size
+        )
+
+    def _items(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[Batch]:
+        return deliver(self._maker.make, self._tickets(schedule, slots, epoch), self.device)

@@ -1,0 +1,137 @@
+"""Makes the batch of given examples."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from seqloom.errors import SeqloomError
+from seqloom.loading.batch import Batch
+from seqloom.loading.mix import Mix
+from seqloom.store.columns import RaggedColumn
+from seqloom.store.store import Store
+from seqloom.tasks.pieces import Pieces
+from seqloom.tasks.task import Chosen, Filled, Setting, Task
+from seqloom.tasks.text import TextExamples
+
+
+class BatchMaker:
+    """The examples that `task` makes of a store or a mix, and their batches."""
+
+    def __init__(self, store: Store | Mix, task: Task, setting: Setting) -> None:
+        if not isinstance(store, Store | Mix):
+            raise SeqloomError(
+                f"Expected a Store or a mix, got {store!r}. Open a path with Store(path)."
+            )
+        if not isinstance(task, Task):
+            raise SeqloomError(f"Expected a task such as Causal(), got {task!r}.")
+        self.store, self.task, self.setting = store, task, setting
+        self.stores = store.stores if isinstance(store, Mix) else (store,)
+        self.examples = task.examples(self.stores, setting)
+        first, *others = self.stores
+        self._kept = [
+            name
+            for name in first.kept_columns
+            if all(name in other.kept_columns for other in others)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchMaker, (self.store, self.task, self.setting)  # examples hold addresses
+
+    def make(
+        self,
+        chosen: Chosen,
+        key: int,
+        step_targets: int | None = None,
+        world_size: int = 1,
+        filler: bool = False,
+    ) -> Batch:
+        """Return the batch of these examples. By default it is a whole step."""
+        filled = self.examples.fill(chosen, key)
+        batch = Batch(filled.inputs)
+        for name, value in filled.inputs.items():
+            if type(value) is np.ndarray:
+                batch[name] = torch.from_numpy(value)
+        if filler:
+            chosen, extra = chosen[:0], {name: values[:0] for name, values in filled.extra.items()}
+            filled = Filled(filled.inputs, filled.rows[:0], filled.spans[:0], 0, extra)
+        batch.rows, batch.spans = filled.rows, filled.spans[:, :2]
+        batch.num_targets = filled.targets if step_targets is None else step_targets
+        batch.loss_weight = (
+            filled.targets * world_size / batch.num_targets if filled.targets else 0.0
+        )
+        if len(self.stores) > 1:
+            batch.sources = self.sources_of(chosen)
+        if self._kept or filled.extra:
+            batch._read_extra = partial(self._read_extra, chosen, filled)
+        return batch
+
+    def sources_of(self, chosen: Chosen) -> NDArray[np.int64]:
+        """Return the index of each example's store."""
+        return self.examples.source_starts.searchsorted(chosen, "right") - 1
+
+    def _read_extra(self, chosen: Chosen, filled: Filled) -> dict[str, Any]:
+        extra: dict[str, Any] = dict(filled.extra)
+        for name in self._kept:
+            if name in self._token_values and isinstance(self.examples, TextExamples):
+                shape = filled.inputs["input_ids"].shape
+                values = self.examples.write_values(
+                    self._token_values[name], chosen, filled.spans, shape
+                )
+                extra[name] = torch.from_numpy(values)
+            else:
+                extra[name] = self._row_values(name, filled.rows, self.sources_of(chosen))
+        return extra
+
+    def _row_values(
+        self, name: str, rows: NDArray[np.int64], sources: NDArray[np.int64]
+    ) -> NDArray[Any]:
+        parts = [
+            _take(store[name], rows[sources == index]) for index, store in enumerate(self.stores)
+        ]
+        # Mixed types become objects: a common NumPy type could round a large integer.
+        alike = len({part.dtype for part in parts}) == 1
+        values = np.empty(len(rows), parts[0].dtype if alike else object)
+        for index, part in enumerate(parts):
+            values[sources == index] = part
+        return values
+
+    @cached_property
+    def _token_values(self) -> dict[str, Pieces]:
+        """The kept columns that have a value for each token of `input_ids`' column."""
+        if not isinstance(self.examples, TextExamples):
+            return {}
+        pieces = self.examples.sides[0]
+        kept = {name: [store[name] for store in self.stores] for name in self._kept}
+        return {
+            name: pieces.over(columns)
+            for name, columns in kept.items()
+            if _lines_up(columns, pieces.columns)
+        }
+
+
+def _take(column: RaggedColumn | NDArray[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
+    if isinstance(column, RaggedColumn):
+        return np.fromiter((column[row].copy() for row in rows), object, len(rows))
+    return column[rows]
+
+
+def _lines_up(columns: Sequence[RaggedColumn], tokens: Sequence[RaggedColumn]) -> bool:
+    """Return whether `columns` have a value a token; refuse them if they do but for a few rows."""
+    if not all(isinstance(column, RaggedColumn) for column in columns):
+        return False
+    lined_up = len({column.dtype for column in columns}) == 1
+    for column, ids in zip(columns, tokens, strict=True):
+        differing = np.flatnonzero(column.lengths != ids.lengths)
+        if 0 < 4 * len(differing) <= len(column):
+            row = differing[0]
+            raise SeqloomError(
+                f'"{column.name}" has a value for each token of "{ids.name}" in all but '
+                f"{len(differing):,} rows: row {row} has {column.lengths[row]:,} values and "
+                f"{ids.lengths[row]:,} tokens. Mend those rows, or drop them with store.select."
+            )
+        lined_up &= not len(differing)
+    return lined_up

@@ -1,0 +1,64 @@
+"""The options that decide which examples share a batch."""
+
+from dataclasses import dataclass
+
+from seqloom.checks import one_of, optional_number, whole_number
+from seqloom.errors import SeqloomError
+from seqloom.plan.arranging import SplitGroups
+from seqloom.plan.caps import NO_CAP, Caps
+from seqloom.tasks.task import Pack, Setting
+
+
+@dataclass
+class Batching:
+    """Checked options, as `Loader` documents them. A saved state holds their repr."""
+
+    batch_size: int | None
+    max_tokens: int | None
+    pack: Pack
+    group: str | None
+    split_groups: SplitGroups
+    shuffle: bool
+    seed: int
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        self.batch_size = optional_number("batch_size", self.batch_size, most=NO_CAP - 1)
+        self.max_tokens = optional_number("max_tokens", self.max_tokens, most=NO_CAP - 1)
+        self.seed = whole_number("seed", self.seed, 0, 2**64 - 1)
+        one_of("pack", self.pack, (False, True, "flat"))
+        one_of("split_groups", self.split_groups, (False, True, "oversized"))
+        one_of("shuffle", self.shuffle, (False, True))
+        one_of("drop_last", self.drop_last, (False, True))
+        if self.pack == "flat" and not self.max_tokens:
+            raise SeqloomError('pack="flat" fills one row of up to max_tokens. Give max_tokens.')
+        if not (self.batch_size or self.max_tokens):
+            raise SeqloomError("Give batch_size, max_tokens or both, to say how large a batch is.")
+        if self.pack is True and self.batch_size and self.max_tokens:
+            raise SeqloomError(
+                "pack=True makes batch_size rows, or max_tokens // max_length. Give only one."
+            )
+
+    @property
+    def drop_short(self) -> bool:
+        """Whether an unfilled last batch is dropped."""
+        return self.drop_last and self.batch_size is not None
+
+    @property
+    def setting(self) -> Setting:
+        """What a task must know of these options."""
+        return Setting(self.max_tokens, self.pack, self.group is not None)
+
+    def caps(self, row_length: int = 0) -> Caps:
+        """Return the caps on a batch, whose packed rows hold `row_length` tokens."""
+        if not self.pack:
+            return Caps(self.batch_size or NO_CAP, self.max_tokens or NO_CAP)
+        if self.pack == "flat":
+            return Caps(self.batch_size or NO_CAP, NO_CAP, row_length, 1)
+        rows = self.batch_size or (self.max_tokens or 0) // row_length
+        if not rows:
+            raise SeqloomError(
+                f"max_tokens={self.max_tokens:,} holds no packed row of max_length={row_length:,}. "
+                "Raise max_tokens, or lower the task's max_length."
+            )
+        return Caps(NO_CAP, NO_CAP, row_length, rows)

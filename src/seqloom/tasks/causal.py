@@ -1,0 +1,78 @@
+"""Next-token prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from seqloom.checks import optional_number
+from seqloom.errors import SeqloomError
+from seqloom.store.store import Store
+from seqloom.tasks.overflow import fit_rows
+from seqloom.tasks.pieces import MOST_ROWS, Framing, token_column, whole_rows
+from seqloom.tasks.task import Chosen, Examples, Filled, Setting, Task
+from seqloom.tasks.text import Limit, Listed, Overflow, PadTo, TextExamples, check_text_options
+
+
+@dataclass(frozen=True)
+class Causal(Task):
+    """Gives `input_ids`, `attention_mask` and unshifted `labels`, each (rows, width) int64.
+
+    Text gets the begin token, if its tokenizer adds one, and exactly one end token. A column with a
+    loss mask is labelled only under it. Packed batches have `position_ids`, flash attention's
+    lengths and `use_cache=False` in place of the mask, and no label on an example's first token.
+
+    column      the token column; by default the store's only one
+    max_length  by default the smaller of the loader's `max_tokens` and the tokenizer's limit
+    overflow    "split", "truncate", "drop" or "error". By default plain text and ids split, and
+                other rows, or grouped ones, that are too long are a SeqloomError
+    pad_to      "longest", "max", or a multiple such as 8
+    """
+
+    column: str | None = None
+    max_length: int | None = None
+    overflow: Overflow | None = None
+    pad_to: PadTo = "longest"
+
+    def __post_init__(self) -> None:
+        optional_number("max_length", self.max_length, 2, MOST_ROWS)
+        check_text_options(self.overflow, self.pad_to)
+
+    def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
+        return _CausalExamples(self, stores, setting)
+
+
+class _CausalExamples(TextExamples):
+    def __init__(self, task: Causal, stores: Sequence[Store], setting: Setting) -> None:
+        self._task, self._grouped = task, setting.grouped
+        facts = stores[0].facts
+        framing = Framing(facts.prefix[:1], () if facts.end is None else (facts.end,))
+        limit = Limit.of("max_length", task.max_length, task.pad_to, facts, setting)
+        super().__init__(stores, framing, [limit], setting, task.pad_to)
+
+    def list_examples(self, store: Store) -> Listed:
+        column = token_column(store, self._task.column)
+        if column.kind == "text" and not self.framing.tail:
+            raise SeqloomError(
+                "Causal ends each text with the end token, and the store's tokenizer has none. "
+                "Set its eos_token and build again."
+            )
+        pieces = whole_rows(column, self.framing)
+        rows, pieces = fit_rows(
+            pieces,
+            self.framing,
+            self.limits[0],
+            self._task.overflow,
+            self._grouped,
+            False,
+            self.costs,
+        )
+        return Listed(rows, [pieces], pieces.count_labels(self.framing, skipped=1))
+
+    def fill(self, chosen: Chosen, key: int) -> Filled:
+        planes, spans, flash = self.write(0, chosen, 3, ignore_first=bool(self.pack))
+        marks = "position_ids" if self.pack else "attention_mask"
+        inputs = {"input_ids": planes[0], marks: planes[1], "labels": planes[2], **flash}
+        if self.pack:
+            inputs["use_cache"] = (
+                False  # with a cache, transformers lets the examples see each other
+            )
+        return self.filled(inputs, chosen, spans)

@@ -1,0 +1,227 @@
+"""The kernels that write text examples into a batch, straight from the mapped shards.
+
+An example is a stretch of a stored row inside a frame of added tokens:
+
+    frames[f]   head count | tail count | head tokens ... | tail tokens ...
+"""
+
+import numpy as np
+from numba import carray
+from numpy.typing import NDArray
+
+from seqloom.compiled import helper, kernel, pointer, prefetch
+from seqloom.store.columns import FIRST_ROW, MASK, OFFSETS, VALUES, WIDTH
+from seqloom.tasks.task import IGNORED
+
+Table = NDArray[np.int64]
+Ids = NDArray[np.int64]
+
+# The columns of `spans`, which has a line for each example of a batch.
+PLACE, LENGTH, FRAME, SHARD, FIRST = range(5)  # FIRST: its first value in the shard
+
+
+@kernel
+def locate(
+    table: Table,
+    rows: NDArray[np.int32],
+    starts: NDArray[np.int32],
+    lengths: NDArray[np.int32],
+    frame_ids: NDArray[np.uint8],
+    chosen: NDArray[np.int64],
+    row_length: int,
+    spans: Table,
+) -> tuple[int, int]:
+    """Describe the chosen examples in `spans`, and return their rows and the widest row's tokens.
+
+    With a `row_length` they are packed in order; with 0 each has a row, and `fill` places it.
+    """
+    # Each loop's reads are far apart and independent, so their cache misses overlap.
+    for line, example in enumerate(chosen):
+        spans[line, LENGTH], spans[line, FRAME] = lengths[example], frame_ids[example]
+        spans[line, FIRST], spans[line, SHARD] = starts[example], rows[example]
+    for line in range(len(chosen)):
+        row, shard, count = spans[line, SHARD], 0, len(table)
+        while count > 1:
+            shard += (count >> 1) * (table[shard + (count >> 1), FIRST_ROW] <= row)
+            count -= count >> 1
+        spans[line, SHARD] = shard
+        spans[line, PLACE] = table[shard, OFFSETS] + 8 * (row - table[shard, FIRST_ROW])
+    for line in range(len(chosen)):
+        spans[line, FIRST] += carray(pointer(spans[line, PLACE]), 1, np.int64)[0]
+
+    row, used, widest = 0, 0, 0
+    for line in range(len(chosen)):
+        if line and used + spans[line, LENGTH] > row_length:
+            row, used = row + 1, 0
+        spans[line, PLACE] = row * row_length + used
+        used += spans[line, LENGTH]
+        widest = max(widest, used)
+    return row + 1, widest
+
+
+@kernel
+def fill(
+    table: Table,
+    frames: Table,
+    spans: Table,
+    width: int,
+    pad: int,
+    first_position: int,
+    ignore_first: bool,
+    planes: NDArray[np.int64],
+    bounds: NDArray[np.int32],
+) -> tuple[int, int]:
+    """Write ids, marks and, if there is a third plane, labels. `planes` is (2 or 3, slots).
+
+    Padded rows (`first_position` < 0) are marked 1 on real tokens. Packed ones are marked with
+    positions, and `bounds` gets the start of each example and of each row's padding, then the end.
+    Returns the number of bounds, and the longest distance between two.
+    """
+    ids, marks = planes[0], planes[1]
+    labels = planes[2] if len(planes) > 2 else ids[:0]
+    packed, bound_count, longest = first_position >= 0, 0, 0
+    for line in range(len(spans)):
+        if line + 2 < len(spans):
+            _prefetch_example(table, spans, line + 2)
+        if not packed:
+            spans[line, PLACE] = line * width
+        start = spans[line, PLACE]
+        stop = start + spans[line, LENGTH]
+        row_stop = (start // width + 1) * width
+        if packed and line + 1 < len(spans):
+            row_stop = spans[line + 1, PLACE]
+
+        write_ids(table, frames, spans, line, ids[start:stop])
+        set_all(ids[stop:row_stop], pad)
+        if len(labels):
+            write_labels(table, frames, spans, line, ids[start:stop], labels[start:stop])
+            set_all(labels[stop:row_stop], IGNORED)
+            if ignore_first:
+                labels[start] = IGNORED
+        if packed:
+            for first, last in ((start, stop), (stop, row_stop)):
+                positions = marks[first:last]
+                for index in range(len(positions)):
+                    positions[index] = first_position + index
+                bounds[bound_count] = first
+                bound_count += last > first
+                longest = max(longest, last - first)
+        else:
+            set_all(marks[start:stop], 1)
+            set_all(marks[stop:row_stop], 0)
+    if packed:
+        bounds[bound_count] = len(ids)
+    return bound_count + 1, longest
+
+
+@kernel
+def fill_values(
+    table: Table, frames: Table, spans: Table, places: Table, out: NDArray[np.uint8]
+) -> None:
+    """Copy the bytes of a column with a value a token to where `places` put those tokens."""
+    for line in range(len(spans)):
+        size, (head, tail) = table[spans[line, SHARD], WIDTH], frames[spans[line, FRAME], :2]
+        count = (spans[line, LENGTH] - head - tail) * size
+        values = carray(pointer(_address(table, spans, line)), count, np.uint8)
+        target = out[(places[line, PLACE] + head) * size :]
+        for index in range(count):
+            target[index] = values[index]
+
+
+@kernel
+def count_ignored(
+    table: Table, frames: Table, spans: Table, skipped: int, counts: NDArray[np.int32]
+) -> None:
+    """Count each example's tokens outside the loss mask, after its first `skipped`."""
+    for line in range(len(spans)):
+        head, tail = frames[spans[line, FRAME], :2]
+        first = spans[line, FIRST] + max(skipped - head, 0)
+        stop = spans[line, FIRST] + spans[line, LENGTH] - head - tail
+        bits = carray(pointer(table[spans[line, SHARD], MASK]), (stop + 7) >> 3, np.uint8)
+        count = 0
+        while first < stop:
+            taken = min(8 - (first & 7), stop - first)
+            byte = (~np.int64(bits[first >> 3]) >> (first & 7)) & ((1 << taken) - 1)
+            count += (byte * 0x200040008001 & 0x111111111111111) % 15  # its set bits
+            first += taken
+        counts[line] = count
+
+
+@kernel
+def read_ends(table: Table, spans: Table, ends: Ids) -> None:
+    """Read the first and last stored id of unframed examples into `ends`, (examples, 2)."""
+    for line in range(len(spans)):
+        size = table[spans[line, SHARD], WIDTH]
+        address = _address(table, spans, line)
+        copy_ids(address, size, ends[line, :1])
+        copy_ids(address + (spans[line, LENGTH] - 1) * size, size, ends[line, 1:])
+
+
+@helper
+def write_ids(table: Table, frames: Table, spans: Table, line: int, ids: Ids) -> None:
+    """Write one example, frame and all."""
+    frame = spans[line, FRAME]
+    head, tail = frames[frame, 0], frames[frame, 1]
+    for index in range(head):
+        ids[index] = frames[frame, 2 + index]
+    size = table[spans[line, SHARD], WIDTH]
+    copy_ids(_address(table, spans, line), size, ids[head : len(ids) - tail])
+    for index in range(tail):
+        ids[len(ids) - tail + index] = frames[frame, 2 + head + index]
+
+
+@helper
+def write_labels(
+    table: Table, frames: Table, spans: Table, line: int, ids: Ids, labels: Ids
+) -> None:
+    """Label one example with its ids. Its stored ones count only under their loss mask, if any."""
+    for index in range(len(labels)):
+        labels[index] = ids[index]
+    mask = table[spans[line, SHARD], MASK]
+    if mask:
+        first, frame = spans[line, FIRST], spans[line, FRAME]
+        labels = labels[frames[frame, 0] : len(labels) - frames[frame, 1]]
+        bits = carray(pointer(mask), (first + len(labels) + 7) >> 3, np.uint8)
+        index = 0
+        while index < len(labels):
+            bit = first + index
+            taken = min(8 - (bit & 7), len(labels) - index)
+            byte = bits[bit >> 3]
+            if byte != 0xFF:
+                for step in range(taken):
+                    if not byte >> ((bit & 7) + step) & 1:
+                        labels[index + step] = IGNORED
+            index += taken
+
+
+@helper
+def set_all(values: Ids, value: int) -> None:
+    """Set every element: a plain loop compiles far sooner than a slice assignment."""
+    for index in range(len(values)):
+        values[index] = value
+
+
+@helper
+def copy_ids(address: int, size: int, ids: Ids) -> None:
+    """Widen stored ids of `size` bytes each."""
+    if size == 2:
+        narrow = carray(pointer(address), len(ids), np.uint16)
+        for index in range(len(ids)):
+            ids[index] = narrow[index]
+    else:
+        wide = carray(pointer(address), len(ids), np.uint32)
+        for index in range(len(ids)):
+            ids[index] = wide[index]
+
+
+@helper
+def _address(table: Table, spans: Table, line: int) -> int:
+    shard = spans[line, SHARD]
+    return table[shard, VALUES] + spans[line, FIRST] * table[shard, WIDTH]
+
+
+@helper
+def _prefetch_example(table: Table, spans: Table, line: int) -> None:
+    address = _address(table, spans, line)
+    for offset in range(0, min(2 * spans[line, LENGTH] + 63, 512), 64):
+        prefetch(address + offset)

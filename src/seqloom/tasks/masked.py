@@ -1,0 +1,136 @@
+"""Masked language modelling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqloom.checks import one_of, optional_number, real_number, whole_number
+from seqloom.errors import SeqloomError
+from seqloom.store.store import Store
+from seqloom.tasks.masking import CONTINUES_WORD, NEVER, OPENS_WORD, Kinds, count_chosen, hide
+from seqloom.tasks.overflow import fit_rows
+from seqloom.tasks.pieces import MOST_ROWS, Framing, token_column, whole_rows
+from seqloom.tasks.task import Chosen, Examples, Filled, Setting, Task
+from seqloom.tasks.text import Limit, Listed, Overflow, PadTo, TextExamples, check_text_options
+
+
+@dataclass(frozen=True)
+class Masked(Task):
+    """Gives `input_ids`, `attention_mask` and `labels`, each (rows, width) int64, for BERT.
+
+    Each example, and each piece of a split one, is framed as its tokenizer does. `rate` of its
+    content tokens, rounded and at least one, are labelled, and replaced 80/10/10 by the mask, a
+    random ordinary token, or themselves. Special and unknown tokens are never chosen, nor tokens
+    outside a loss mask. A store with no mask token is a SeqloomError.
+
+    whole_word      choose whole words, as many tokens as they can add up to
+    position_start  the first of each example's `position_ids` in a packed batch; RoBERTa needs 2
+
+    The other options are as for `Causal`.
+    """
+
+    column: str | None = None
+    max_length: int | None = 512
+    rate: float = 0.15
+    whole_word: bool = False
+    overflow: Overflow | None = None
+    pad_to: PadTo = "longest"
+    position_start: int = 0
+
+    def __post_init__(self) -> None:
+        optional_number("max_length", self.max_length, 1, MOST_ROWS)
+        if not real_number("rate", self.rate, 0, 1):
+            raise SeqloomError("rate must be above 0, or nothing would be trained. BERT used 0.15.")
+        one_of("whole_word", self.whole_word, (False, True))
+        whole_number("position_start", self.position_start, 0, MOST_ROWS)
+        check_text_options(self.overflow, self.pad_to)
+
+    def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
+        return _MaskedExamples(self, stores, setting)
+
+
+class _MaskedExamples(TextExamples):
+    def __init__(self, task: Masked, stores: Sequence[Store], setting: Setting) -> None:
+        self._task, self._grouped = task, setting.grouped
+        facts = stores[0].facts
+        if facts.mask is None:
+            raise SeqloomError(
+                "Masked needs a mask token, and the store has no [MASK] or <mask>. Build it with "
+                "a tokenizer that has one, such as SentencePieceTokenizer(model, "
+                'special_tokens="bert"), or give a store of ids special_ids={"mask": ID}.'
+            )
+        self._mask = facts.mask
+        self._kinds = _kinds_of_ids(stores, task)
+        self._ordinary = np.flatnonzero(self._kinds[:-1] != NEVER)
+        framing = Framing(facts.prefix, facts.suffix)
+        limit = Limit.of("max_length", task.max_length, task.pad_to, facts, setting)
+        if limit.length <= framing.sizes.max():
+            raise SeqloomError(
+                f"max_length={limit.length} leaves no room beside the {framing.sizes.max()} "
+                "special tokens that frame each example. Raise it."
+            )
+        super().__init__(stores, framing, [limit], setting, task.pad_to)
+
+    def list_examples(self, store: Store) -> Listed:
+        task, column = self._task, token_column(store, self._task.column)
+        pieces = whole_rows(column, self.framing)
+        rows, pieces = fit_rows(
+            pieces, self.framing, self.limits[0], task.overflow, self._grouped, True, self.costs
+        )
+        content = pieces.lengths - self.framing.sizes[pieces.frames]
+        counts = np.minimum(np.rint(task.rate * content).clip(1), content).astype(np.int32)
+
+        # Only where some tokens cannot be chosen, or words decide, must the tokens be read.
+        unsure = (column.special_counts[rows] > 0) | task.whole_word | column.has_mask
+        work = np.empty((4, pieces.lengths.max(initial=0)), np.int64)
+        for chosen, spans in pieces.scan(np.flatnonzero(unsure)):
+            found = np.empty(len(chosen), np.int32)
+            count_chosen(
+                pieces.table, self.framing.table, spans, self._kinds, float(task.rate), work, found
+            )
+            counts[chosen] = found
+        return Listed(rows, [pieces], counts)
+
+    def fill(self, chosen: Chosen, key: int) -> Filled:
+        planes, spans, flash = self.write(0, chosen, 3, first_position=self._task.position_start)
+        ids, labels = planes[0], planes[2]
+        work = np.empty((2, ids.shape[1]), np.int64)
+        hide(
+            ids.ravel(),
+            labels.ravel(),
+            spans,
+            chosen,
+            self.targets,
+            self._kinds,
+            self._ordinary,
+            self._mask,
+            key,
+            work,
+        )
+        marks = "position_ids" if self.pack else "attention_mask"
+        inputs = {"input_ids": ids, marks: planes[1], "labels": labels, **flash}
+        return self.filled(inputs, chosen, spans)
+
+
+def _kinds_of_ids(stores: Sequence[Store], task: Masked) -> Kinds:
+    """Return what each id is to masking, and one entry more for any id past the vocabulary."""
+    facts = stores[0].facts
+    special = [*facts.special, *([] if facts.unknown is None else [facts.unknown])]
+    size = facts.vocab_size or 1 + max(*special, *(_highest_id(store, task) for store in stores))
+    kinds = np.full(size + 1, OPENS_WORD, np.uint8)
+    if task.whole_word:
+        from seqloom.text.tokenizer import word_starts
+
+        if (tokenizer := stores[0].tokenizer) is None:
+            raise SeqloomError(
+                "whole_word=True finds words by the vocabulary. Build the store with its tokenizer."
+            )
+        kinds[:-1][~word_starts(tokenizer)] = CONTINUES_WORD
+    kinds[special] = NEVER
+    return kinds
+
+
+def _highest_id(store: Store, task: Masked) -> int:
+    column = token_column(store, task.column)
+    return max(int(column.shard(index).values.max(initial=0)) for index in range(len(column.table)))

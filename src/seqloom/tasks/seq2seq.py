@@ -1,0 +1,151 @@
+"""Pairs for an encoder and a decoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from seqloom.checks import one_of, optional_number
+from seqloom.errors import SeqloomError
+from seqloom.store.store import Store
+from seqloom.tasks.pieces import (
+    EMPTY,
+    END,
+    HEAD,
+    MOST_ROWS,
+    Framing,
+    Pieces,
+    token_column,
+    whole_rows,
+)
+from seqloom.tasks.task import IGNORED, Chosen, Examples, Filled, Setting, Task
+from seqloom.tasks.text import Limit, Listed, PadTo, TextExamples, check_text_options
+
+
+@dataclass(frozen=True)
+class Seq2Seq(Task):
+    """Gives `input_ids` and `attention_mask` from `source`, and `labels` from `target`, as int64.
+
+    Text is framed as its tokenizer does, and ends with the end token. An empty side is the begin
+    token, if there is one, and the end token. Pairs cannot be packed.
+
+    max_source, max_target  by default the smaller of `max_tokens` and the tokenizer's limit
+    overflow       "truncate" keeps a side's first ids and the end token; "drop" leaves the pair
+                   out. By default a pair that is too long is a SeqloomError
+    decoder_start  None lets the model shift the labels. An id adds `decoder_input_ids` that open
+                   with it, and `decoder_attention_mask`. "first" takes the target as the decoder's
+                   input, and labels it from its second id on
+    pad_to         "longest", "max", or a multiple such as 8
+    """
+
+    source: str
+    target: str
+    max_source: int | None = None
+    max_target: int | None = None
+    overflow: Literal["truncate", "drop", "error"] | None = None
+    decoder_start: int | Literal["first"] | None = None
+    pad_to: PadTo = "longest"
+
+    def __post_init__(self) -> None:
+        optional_number("max_source", self.max_source, 2, MOST_ROWS)
+        optional_number("max_target", self.max_target, 2, MOST_ROWS)
+        check_text_options(self.overflow, self.pad_to, ("truncate", "drop", "error"))
+        if isinstance(self.decoder_start, str):
+            one_of("decoder_start, unless it is an id,", self.decoder_start, ("first",))
+        else:
+            optional_number("decoder_start", self.decoder_start, 0)
+
+    def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
+        if setting.pack:
+            raise SeqloomError(
+                "Seq2Seq cannot pack: an encoder would read across the pairs. Use max_tokens "
+                "alone, which batches pairs of like lengths."
+            )
+        return _Pairs(self, stores, setting)
+
+
+class _Pairs(TextExamples):
+    def __init__(self, task: Seq2Seq, stores: Sequence[Store], setting: Setting) -> None:
+        self._task = task
+        facts = stores[0].facts
+        self._end = () if facts.end is None else (facts.end,)
+        begin = () if facts.begin is None else (facts.begin,)
+        framing = Framing(facts.prefix, facts.suffix or self._end, self._end, begin)
+        limits = [
+            Limit.of("max_source", task.max_source, task.pad_to, facts, setting),
+            Limit.of("max_target", task.max_target, task.pad_to, facts, setting),
+        ]
+        for limit in limits:
+            if limit.length <= len(facts.prefix):
+                raise SeqloomError(
+                    f"{limit.option}={limit.length} leaves no room for text. Raise it."
+                )
+        super().__init__(stores, framing, limits, setting, task.pad_to)
+
+    def list_examples(self, store: Store) -> Listed:
+        task = self._task
+        sides = [
+            self._whole(store, task.source, "source"),
+            self._whole(store, task.target, "target"),
+        ]
+        rows = np.arange(len(store), dtype=np.int32)
+        overs = [
+            side.lengths > limit.length for side, limit in zip(sides, self.limits, strict=True)
+        ]
+        too_long = overs[0] | overs[1]
+        if task.overflow == "drop":
+            self.costs.dropped_rows += int(too_long.sum())
+            self.costs.lost_tokens += sum(int(side.lengths[too_long].sum()) for side in sides)
+            rows, sides = rows[~too_long], [side.take(~too_long) for side in sides]
+        elif too_long.any():
+            self.costs.truncated_rows += int(too_long.sum())
+            for side, limit, over in zip(sides, self.limits, overs, strict=True):
+                self._truncate(side, limit, np.flatnonzero(over))
+        return Listed(
+            rows,
+            sides,
+            sides[1].count_labels(self.framing, skipped=int(task.decoder_start == "first")),
+        )
+
+    def fill(self, chosen: Chosen, key: int) -> Filled:
+        start = self._task.decoder_start
+        source, spans, _ = self.write(0, chosen, 2)
+        (ids, mask, labels), _, _ = self.write(1, chosen, 3)
+        inputs = {"input_ids": source[0], "attention_mask": source[1]}
+        if start == "first":
+            labels.ravel()[:-1] = labels.ravel()[1:]
+            labels[:, -1] = IGNORED
+        elif start is not None:
+            ids[:, 1:] = np.where(mask[:, 1:], ids[:, :-1], self.pad)
+            ids[:, 0] = start
+        if start is not None:
+            inputs.update(decoder_input_ids=ids, decoder_attention_mask=mask)
+        inputs["labels"] = labels
+        return self.filled(inputs, chosen, spans)
+
+    def _whole(self, store: Store, name: str, option: str) -> Pieces:
+        column = token_column(store, name, option)
+        pieces = whole_rows(column, self.framing)
+        empty = np.flatnonzero(column.lengths == 0)
+        if len(empty):
+            self._need_end(f'Row {empty[0]} of "{name}" is empty')
+        pieces.frames[empty], pieces.lengths[empty] = EMPTY, self.framing.sizes[EMPTY]
+        return pieces
+
+    def _truncate(self, side: Pieces, limit: Limit, over: Chosen) -> None:
+        if not len(over):
+            return
+        if self._task.overflow != "truncate":
+            raise limit.refusal(side.columns[0], side.lengths, '"truncate" or "drop"')
+        self._need_end(f'Row {over[0]} of "{side.columns[0].name}" must be cut')
+        self.costs.lost_tokens += int((side.lengths[over] - limit.length).sum())
+        side.lengths[over] = limit.length
+        side.frames[over] = (side.frames[over] & HEAD) + END
+
+    def _need_end(self, why: str) -> None:
+        if not self._end:
+            raise SeqloomError(
+                f"{why}, which takes the end token, and the store has none. Build it with a "
+                'tokenizer that has one, or with special_ids={"end": ID}.'
+            )

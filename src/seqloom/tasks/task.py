@@ -1,0 +1,80 @@
+"""What a task is to a loader: a way from a store's rows to examples, and from those to arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.store.store import Store
+
+IGNORED = -100  # the label of a token that is no target
+
+Pack = bool | Literal["flat"]
+Chosen = NDArray[np.int64]  # the examples of one batch
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The loader's options that bear on what an example is."""
+
+    max_tokens: int | None = None
+    pack: Pack = False
+    grouped: bool = False
+
+
+@dataclass
+class Costs:
+    """What became of the rows that are not one whole example each."""
+
+    split_rows: int = 0
+    truncated_rows: int = 0
+    dropped_rows: int = 0
+    no_target: int = 0  # rows, or pieces of them, left out because they had none
+    lost_tokens: int = 0  # to all of the last three
+
+
+class Filled(NamedTuple):
+    """One batch as arrays."""
+
+    inputs: dict[str, Any]  # the model's keyword arguments
+    rows: NDArray[np.int64]
+    spans: NDArray[np.int64]  # (examples, 2 or more): start in flattened input_ids, and length
+    targets: int
+    extra: dict[str, NDArray[Any]]  # what the task itself knows of each example
+
+
+class Examples(ABC):
+    """The examples that a task makes of some stores, numbered store by store."""
+
+    widths: NDArray[np.int32]  # (examples, sides): slots that each needs; broadcast if all alike
+    source_starts: NDArray[np.int64]  # each store's first example, then the number of examples
+    token_count: int  # real tokens in all
+    costs: Costs
+    row_length = 0  # of a packed row
+    multiple = 1  # of a flat row's length
+
+    def __len__(self) -> int:
+        return len(self.widths)
+
+    @abstractmethod
+    def fill(self, chosen: Chosen, key: int) -> Filled:
+        """Return a batch of these examples. Random draws depend on `key` and the example alone."""
+
+    @abstractmethod
+    def count_targets(self, chosen: Chosen) -> int:
+        """Return how many labels of these examples count, without reading their tokens."""
+
+    @abstractmethod
+    def count_tokens(self, chosen: Chosen) -> int:
+        """Return how many real tokens these examples hold."""
+
+
+class Task(ABC):
+    """Says how a row becomes an example. Its repr holds all its options."""
+
+    @abstractmethod
+    def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
+        """Return the examples of these stores, or refuse them with a SeqloomError."""

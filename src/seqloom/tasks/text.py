@@ -1,0 +1,253 @@
+"""What the tasks over text share: length limits, padding, and the layout of a batch."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.checks import one_of, whole_number
+from seqloom.errors import SeqloomError
+from seqloom.plan.orders import starts_of
+from seqloom.store.columns import RaggedColumn
+from seqloom.store.store import Store
+from seqloom.tasks.fill import Table, fill, fill_values
+from seqloom.tasks.pieces import MOST_ROWS, Framing, Pieces, join
+from seqloom.tasks.task import IGNORED, Chosen, Costs, Examples, Filled, Setting
+from seqloom.text.facts import TokenizerFacts
+
+Overflow = Literal["split", "truncate", "drop", "error"]
+PadTo = Literal["longest", "max"] | int
+
+OVERFLOWS = ("split", "truncate", "drop", "error")
+_NO_BOUNDS = np.empty(0, np.int32)
+
+
+def check_text_options(
+    overflow: object, pad_to: object, choices: Sequence[str] = OVERFLOWS
+) -> None:
+    """Refuse an `overflow` or `pad_to` that is none of the choices."""
+    one_of("overflow", overflow, (None, *choices))
+    if isinstance(pad_to, str):
+        one_of("pad_to, unless it is a multiple such as 8,", pad_to, ("longest", "max"))
+    else:
+        whole_number("pad_to", pad_to, most=MOST_ROWS)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The longest that one side of an example may be, and how it is padded."""
+
+    option: str
+    length: int  # MOST_ROWS where nothing states one
+    multiple: int  # of a padded row's width, which never passes `length`
+
+    @classmethod
+    def of(
+        cls, option: str, stated: int | None, pad_to: PadTo, facts: TokenizerFacts, setting: Setting
+    ) -> "Limit":
+        """Return the stated limit, or else the smaller of the budget's and the tokenizer's."""
+        budget = min(setting.max_tokens or MOST_ROWS, MOST_ROWS)
+        if setting.pack == "flat" and not isinstance(pad_to, str):
+            budget -= budget % pad_to
+        length = int(stated or min(budget, facts.max_length or MOST_ROWS))
+        if not (stated or setting.max_tokens or facts.max_length) and (
+            pad_to == "max" or setting.pack
+        ):
+            needs = "Packing" if setting.pack else 'pad_to="max"'
+            raise SeqloomError(
+                f"{needs} needs a row length, and none is stated. Give the task {option}=."
+            )
+        if length < 2:
+            raise SeqloomError(
+                f"max_tokens={setting.max_tokens} with pad_to={pad_to!r} leaves no room for an "
+                "example. Raise max_tokens."
+            )
+        multiple = {"longest": 1, "max": length}[pad_to] if isinstance(pad_to, str) else int(pad_to)
+        return cls(option, length, multiple)
+
+    def width(self, tokens: int) -> int:
+        """Return the width of a row padded from `tokens`."""
+        return min(tokens + -tokens % self.multiple, self.length)
+
+    def widths(self, lengths: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Return `width` of each length."""
+        if self.multiple == 1:
+            return lengths
+        return lengths + np.minimum(-lengths % self.multiple, self.length - lengths)
+
+    def refusal(
+        self, column: RaggedColumn, lengths: NDArray[np.int32], choices: str
+    ) -> SeqloomError:
+        """Return the error for the rows of `lengths` that are over the limit."""
+        return SeqloomError(
+            f"{np.count_nonzero(lengths > self.length):,} of {len(lengths):,} rows of "
+            f'"{column.name}" are longer than {self.option}={self.length:,}; the longest, row '
+            f"{lengths.argmax()}, has {lengths.max():,} tokens. Raise {self.option}, or give the "
+            f"task overflow={choices}."
+        )
+
+
+@dataclass
+class Listed:
+    """The examples that a task makes of one store. Each array has a value an example."""
+
+    rows: NDArray[np.int32]
+    sides: list[Pieces]
+    targets: NDArray[np.int32]
+
+
+class TextExamples(Examples):
+    """Examples listed one by one, with one side, or two for pairs."""
+
+    def __init__(
+        self,
+        stores: Sequence[Store],
+        framing: Framing,
+        limits: list[Limit],
+        setting: Setting,
+        pad_to: PadTo,
+    ) -> None:
+        self.framing, self.limits, self.pack = framing, limits, setting.pack
+        self.costs = Costs()
+        self.pad = stores[0].facts.pad or 0
+        self.padding = {  # each input's side, and what pads it
+            "input_ids": (0, self.pad),
+            "attention_mask": (0, 0),
+            "decoder_input_ids": (-1, self.pad),
+            "decoder_attention_mask": (-1, 0),
+            "labels": (-1, IGNORED),
+        }
+        parts = [self._with_targets(self.list_examples(store), store) for store in stores]
+        self.source_starts = starts_of(np.array([len(part.rows) for part in parts]))
+        self.rows = _joined([part.rows for part in parts])
+        self.targets = _joined([part.targets for part in parts])
+        self.sides = [join(side) for side in zip(*(part.sides for part in parts), strict=True)]
+        self.lengths = sum((side.lengths for side in self.sides[1:]), self.sides[0].lengths)
+        self.token_count = int(self.lengths.sum(dtype=np.int64))
+
+        budget = setting.max_tokens or 0
+        if self.pack == "flat":
+            self.multiple = budget if pad_to == "max" else limits[0].multiple
+            self.row_length = min(budget - budget % self.multiple, MOST_ROWS)
+        elif self.pack:
+            self.row_length = self.multiple = limits[0].length
+        self.widths = self._widths(pad_to)
+        if self.pack is not True:
+            self._check_budget(self.row_length or budget)
+
+    @abstractmethod
+    def list_examples(self, store: Store) -> Listed:
+        """Return a store's examples, each within the limits, and add to `costs`."""
+
+    def count_targets(self, chosen: Chosen) -> int:
+        return sum(self.targets.take(chosen).tolist())
+
+    def count_tokens(self, chosen: Chosen) -> int:
+        return int(self.lengths[chosen].sum(dtype=np.int64))
+
+    def write(
+        self,
+        side: int,
+        chosen: Chosen,
+        planes: int,
+        ignore_first: bool = False,
+        first_position: int = 0,
+    ) -> tuple[NDArray[np.int64], Table, dict[str, Any]]:
+        """Write one side of a batch.
+
+        Returns (planes, rows, width) of ids, marks and labels; the examples' spans; and, if the
+        batch is packed, flash attention's arguments. Marks are positions if packed, else a mask.
+        """
+        pieces = self.sides[side]
+        spans, rows, widest = pieces.locate(chosen, self.row_length)
+        if self.pack:
+            width, bounds = (
+                widest + -widest % self.multiple,
+                np.empty(len(chosen) + rows + 1, np.int32),
+            )
+        else:
+            width, bounds, first_position = self.limits[side].width(widest), _NO_BOUNDS, -1
+        out = np.empty((planes, rows * width), np.int64)
+        bound_count, longest = fill(
+            pieces.table,
+            self.framing.table,
+            spans,
+            width,
+            self.pad,
+            first_position,
+            ignore_first,
+            out,
+            bounds,
+        )
+        flash = {}
+        if self.pack:
+            bounds = bounds[:bound_count]
+            flash = {
+                "cu_seq_lens_q": bounds,
+                "cu_seq_lens_k": bounds,
+                "max_length_q": longest,
+                "max_length_k": longest,
+            }
+        return out.reshape(planes, rows, width), spans, flash
+
+    def filled(self, inputs: dict[str, Any], chosen: Chosen, spans: Table) -> Filled:
+        """Return `inputs` with what is known of their examples."""
+        rows = self.rows.take(chosen).astype(np.int64)
+        return Filled(inputs, rows, spans, self.count_targets(chosen), {})
+
+    def write_values(
+        self, pieces: Pieces, chosen: Chosen, spans: Table, shape: tuple[int, ...]
+    ) -> NDArray[Any]:
+        """Return the values of `pieces`, one a token, in line with `input_ids`, and 0 elsewhere."""
+        values = np.zeros(shape, pieces.columns[0].dtype)
+        own_spans = pieces.locate(chosen)[0]
+        fill_values(
+            pieces.table, self.framing.table, own_spans, spans, values.reshape(-1).view(np.uint8)
+        )
+        return values
+
+    def _with_targets(self, listed: Listed, store: Store) -> Listed:
+        keep = listed.targets > 0
+        if not keep.any():
+            raise SeqloomError(
+                f"None of the {len(store):,} rows of {store!r} gives an example with a target"
+                f" ({self.costs.dropped_rows:,} were dropped and {self.costs.truncated_rows:,} "
+                f"truncated). Check their loss masks, or raise {self.limits[-1].option}."
+            )
+        if keep.all():
+            return listed
+        self.costs.no_target += len(keep) - int(np.count_nonzero(keep))
+        self.costs.lost_tokens += sum(int(side.lengths[~keep].sum()) for side in listed.sides)
+        return Listed(
+            listed.rows[keep], [side.take(keep) for side in listed.sides], listed.targets[keep]
+        )
+
+    def _widths(self, pad_to: PadTo) -> NDArray[np.int32]:
+        if self.pack:
+            return self.lengths[:, None]
+        if pad_to == "max":
+            widths = np.array([limit.length for limit in self.limits], np.int32)
+            return np.broadcast_to(widths, (len(self.rows), len(widths)))
+        sides = [
+            limit.widths(side.lengths) for limit, side in zip(self.limits, self.sides, strict=True)
+        ]
+        return np.stack(sides, axis=1) if len(sides) > 1 else sides[0][:, None]
+
+    def _check_budget(self, budget: int) -> None:
+        slots = (
+            self.widths.sum(axis=1, dtype=np.int64) if len(self.sides) > 1 else self.widths[:, 0]
+        )
+        if budget and slots.max() > budget:
+            options = " and ".join(limit.option for limit in self.limits)
+            raise SeqloomError(
+                f"{np.count_nonzero(slots > budget):,} example(s) fit no batch of max_tokens="
+                f"{budget:,}: row {self.rows[slots.argmax()]} needs {slots.max():,} slots. Raise "
+                f"max_tokens, or lower the task's {options}."
+            )
+
+
+def _joined(arrays: list[NDArray[np.int32]]) -> NDArray[np.int32]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
