@@ -38,7 +38,7 @@ def on_new_texts(tokenizer, batches, **options):
 def same_pieces(results):
     """Allow what a unigram tie does to a few rows. `count_ties` says how often that is."""
     ours, theirs = (torch.as_tensor(batch.input_ids) for batch in results.values())
-    return ours.shape == theirs.shape and (ours == theirs).all(dim=1).float().mean() > 0.5
+    return ours.shape == theirs.shape and (ours == theirs).all(dim=1).float().mean() > 0.97
 
 
 def time_calls(name, tokenizers, kind, texts):

@@ -226,8 +226,11 @@ def test_truncation_keeps_the_separator(shared):
     tokenizer = shared("bert")
     ids = tokenizer(TEXTS[0], truncation=True, max_length=5).input_ids
     assert (len(ids), ids[0], ids[-1]) == (5, tokenizer.cls_token_id, tokenizer.sep_token_id)
-    with pytest.raises(SeqloomError, match="max_length=1 cannot hold the 2 special"):
-        tokenizer(TEXTS[0], truncation=True, max_length=1)
+    for offsets in False, True:
+        with pytest.raises(SeqloomError, match="max_length=1 cannot hold the 2 special"):
+            tokenizer(TEXTS[0], truncation=True, max_length=1, return_offsets_mapping=offsets)
+    with pytest.raises(SeqloomError, match="stride=3 must be less than the 3 ids"):
+        tokenizer(TEXTS[0], truncation=True, max_length=5, stride=3, return_overflowing_tokens=True)
 
 
 def test_a_model_without_bert_pieces_opens_with_its_begin_token(model_file, shared):
@@ -253,9 +256,11 @@ def test_bert_pieces_are_appended_only_on_request(model_file, shared):
 def test_a_special_token_never_stands_in_as_the_unknown_id(model_file, shared):
     assert (shared("symbols").unk_token, shared("symbols").unk_token_id) == ("<unk>", 0)
     tokenizer = SentencePieceTokenizer(model_file("stock"))
-    tokenizer.mask_token = "[MASK]"
     with pytest.raises(SeqloomError, match=r"'\[MASK\]' is not in the vocabulary"):
-        tokenizer.convert_tokens_to_ids(tokenizer.mask_token)
+        tokenizer.convert_tokens_to_ids("[MASK]")
+    tokenizer.pad_token = "<filler>"
+    with pytest.raises(SeqloomError, match="'<filler>' is not in the vocabulary"):
+        tokenizer(TEXTS, padding=True)
     assert tokenizer.convert_tokens_to_ids("no such piece") == 0
 
 
@@ -357,8 +362,10 @@ def test_bad_files_and_inputs_are_refused(model_file, shared, tmp_path):
         SentencePieceTokenizer.from_pretrained(tmp_path)
     with pytest.raises(SeqloomError, match="special_tokens must be one of"):
         SentencePieceTokenizer(model_file("stock"), special_tokens="roberta")
-    with pytest.raises(SeqloomError, match=r"text\[1\] must be a string, got None"):
+    with pytest.raises(SeqloomError, match=r"text\[1\] must be a string .*, got None"):
         shared("stock")(["a", None])
+    with pytest.raises(SeqloomError, match="text must be a string of valid Unicode"):
+        shared("stock")("a\ud800")
     with pytest.raises(SeqloomError, match="text_pair must be a list of 2"):
         shared("stock")(["a", "b"], ["c"])
     assert shared("stock")([], padding=True).input_ids == []

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqloom import SentencePieceTokenizer, SeqloomError
+from seqloom.sources.blocks import Cells
 from seqloom.sources.source import open_source
 from seqloom.text.sentencepiece_sample import PASSAGE_BYTES, sample_texts
 
+TEXT = {"text": Cells.TEXT}
 train = SentencePieceTokenizer.train
 
 
@@ -91,19 +93,34 @@ def test_more_characters_than_ids():
 
 def test_a_large_corpus_is_sampled_evenly_within_the_budget():
     rows = [{"text": f"{index:09}"} for index in range(100_000)]
-    sample = sample_texts(open_source(iter(rows)), None, 18_000, 0, "error")
+    sample = sample_texts(open_source(iter(rows)), TEXT, 18_000, 0, "error")
     assert (len(set(sample.texts)), sample.corpus_bytes) == (2_000, 900_000)
     for tenth in range(10):
         assert 150 < sum(int(text) // 10_000 == tenth for text in sample.texts) < 250
     whole = open_source(pa.Table.from_pylist(rows))
-    assert sample_texts(whole, None, 18_000, 0, "error") == sample
-    assert sample_texts(whole, None, 18_000, 1, "error") != sample
+    assert sample_texts(whole, TEXT, 18_000, 0, "error") == sample
+    assert sample_texts(whole, TEXT, 18_000, 1, "error") != sample
 
 
 def test_passages_end_between_words():
-    sample = sample_texts(open_source(table(["слово " * 5_000])), None, 10**6, 0, "error")
+    sample = sample_texts(open_source(table(["слово " * 5_000])), TEXT, 10**6, 0, "error")
     assert max(len(text.encode()) for text in sample.texts) <= PASSAGE_BYTES
     assert [word for text in sample.texts for word in text.split()] == ["слово"] * 5_000
+
+
+def test_chats_and_sentence_lists_give_their_text_alone():
+    plain = train(table(["one question", "a reply"]))
+    parts = [{"type": "text", "text": "a reply"}]
+    turns = [{"role": "user", "content": "one question"}, {"role": "assistant", "content": parts}]
+    shared = [{"from": "human", "value": "one question"}, {"from": "gpt", "value": "a reply"}]
+    for row, options in [
+        ({"messages": turns}, {}),
+        ({"talk": json.dumps(shared), "id": 1}, {"chat": "talk"}),
+        ({"lines": "['one question', 'a reply']"}, {"sentences": "lines"}),
+    ]:
+        assert model_of(train([row], **options)) == model_of(plain)
+    with pytest.raises(SeqloomError, match='column "messages": a chat must be a list, found 7'):
+        train([{"messages": 7}])
 
 
 def test_a_bad_row_stops_training_or_is_counted(tmp_path):

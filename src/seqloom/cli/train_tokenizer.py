@@ -1,6 +1,5 @@
 """`seqloom train-tokenizer`: train a SentencePiece tokenizer and save it."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,7 +21,9 @@ def train_tokenizer(
     special_tokens: Annotated[
         str, typer.Option(help="llama, which can spell any text, or bert, which has [MASK].")
     ] = "llama",
-    text: Annotated[list[str] | None, typer.Option(help="The columns to train on.")] = None,
+    text: Annotated[list[str] | None, typer.Option(help="Columns of text.")] = None,
+    sentences: Annotated[list[str] | None, typer.Option(help="Columns of sentence lists.")] = None,
+    chat: Annotated[str | None, typer.Option(help="A column of chats.")] = None,
     character_coverage: Annotated[
         float | None, typer.Option(help="The share of the text whose characters get a piece.")
     ] = None,
@@ -50,6 +51,8 @@ def train_tokenizer(
         "model_type": model_type,
         "special_tokens": special_tokens,
         "text": options.comma_separated(text),
+        "sentences": options.comma_separated(sentences),
+        "chat": chat,
         "character_coverage": character_coverage,
         "sample_bytes": sample_bytes,
         "seed": seed,
@@ -60,7 +63,7 @@ def train_tokenizer(
     tokenizer.save_pretrained(path)
     assert tokenizer.report is not None
     if as_json:
-        print(json.dumps({"path": str(path), **asdict(tokenizer.report)}))
+        options.print_json({"path": str(path), **asdict(tokenizer.report)})
     else:
         print(f"Saved the tokenizer in {path}\n{_summary(tokenizer.report, vocab_size)}")
 
@@ -70,7 +73,8 @@ def _check_destination(path: Path, overwrite: bool) -> None:
     nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
     if not nearest.is_dir():
         raise SeqloomError(f"{nearest} is a file. End the command with a folder to save into.")
-    if not overwrite and any(path.glob("tokenizer*.json")) | (path / "tokenizer.model").exists():
+    files = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
+    if not overwrite and any((path / name).exists() for name in files):
         raise SeqloomError(
             f"{path} already holds a tokenizer. Name another folder, or pass --overwrite."
         )

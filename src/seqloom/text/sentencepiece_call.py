@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Encoding
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
-from seqloom.checks import one_of, optional_number
+from seqloom.checks import one_of, optional_number, whole_number
 from seqloom.errors import SeqloomError
 from seqloom.text.sentencepiece_encodings import LazyEncodings, Segmenter, frame_encodings
 from seqloom.text.sentencepiece_layout import Layout, Rows
@@ -83,7 +83,7 @@ def _sides(text: Any, pair: Any, as_words: bool) -> tuple[Sides, bool]:
         for index, row in enumerate(side):
             if not _is_text(row, as_words):
                 place = f"{name}[{index}]" if is_batch else name
-                expected = "a list of words" if as_words else "a string"
+                expected = "a list of words" if as_words else "a string of valid Unicode"
                 raise SeqloomError(f"{place} must be {expected}, got {reprlib.repr(row)}.")
     return sides, is_batch
 
@@ -94,8 +94,11 @@ def _is_list(value: Any) -> bool:
 
 def _is_text(row: Any, as_words: bool) -> bool:
     if as_words:
-        return _is_list(row) and all(isinstance(word, str) for word in row)
-    return isinstance(row, str)
+        return _is_list(row) and all(_is_text(word, False) for word in row)
+    try:  # half of a UTF-16 pair is a str, but no text
+        return isinstance(row, str) and (row.isascii() or bool(row.encode()))
+    except UnicodeEncodeError:
+        return False
 
 
 def _is_pair(row: Any, as_words: bool) -> bool:
@@ -106,6 +109,7 @@ def _layout(tokenizer: PreTrainedTokenizerFast, options: Options) -> Layout:
     truncation = getattr(options.get("truncation_strategy"), "value", "do_not_truncate")
     padding = getattr(options.get("padding_strategy"), "value", "do_not_pad")
     padding_side = options.get("padding_side") or tokenizer.padding_side
+    multiple = options.get("pad_to_multiple_of")
     pads = padding != "do_not_pad"
     return Layout(
         post_processor=tokenizer.backend_tokenizer.post_processor,
@@ -115,8 +119,8 @@ def _layout(tokenizer: PreTrainedTokenizerFast, options: Options) -> Layout:
         padding=padding if pads else None,
         padding_side=one_of("padding_side", padding_side, ("left", "right")),
         max_length=optional_number("max_length", options.get("max_length"), least=0) or 0,
-        pad_to_multiple_of=options.get("pad_to_multiple_of"),
-        stride=options.get("stride", 0),
+        pad_to_multiple_of=optional_number("pad_to_multiple_of", multiple, least=0),
+        stride=whole_number("stride", options.get("stride") or 0, least=0),
         pad_id=tokenizer.pad_token_id if pads else 0,
         pad_type_id=tokenizer.pad_token_type_id,
         pad_token=tokenizer.pad_token if pads else "",

@@ -10,8 +10,9 @@ import numpy as np
 from sentencepiece import SentencePieceProcessor
 from tokenizers import Encoding, Tokenizer, models
 
+from seqloom.errors import SeqloomError
 from seqloom.text.sentencepiece_engine import SPACE
-from seqloom.text.sentencepiece_layout import Ids, Layout, make_encoding
+from seqloom.text.sentencepiece_layout import Ids, Layout, kept_sizes, make_encoding
 from seqloom.text.sentencepiece_runs import RunCutter
 from seqloom.threads import core_count
 
@@ -105,6 +106,7 @@ def frame_encodings(sides: Sequence[Sequence[Encoding]], layout: Layout) -> list
     framer = Tokenizer(models.WordLevel())
     framer.post_processor = layout.post_processor
     if layout.truncation:
+        _check_truncation(sides, layout)
         framer.enable_truncation(
             layout.max_length,
             stride=layout.stride,
@@ -145,6 +147,18 @@ class LazyEncodings(Sequence[Encoding]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self._encodings,)
+
+
+def _check_truncation(sides: Sequence[Sequence[Encoding]], layout: Layout) -> None:
+    """Refuse what the tokenizers library would leave uncut, or panic at."""
+    frame_size = layout.post_processor.num_special_tokens_to_add(len(sides) == 2)
+    sizes = np.array([list(map(len, side)) for side in sides], np.int64)
+    kept = kept_sizes(sizes, layout, frame_size * layout.add_special_tokens)
+    if len(narrow := kept[(kept > 0) & (kept < sizes) & (kept <= layout.stride)]):
+        raise SeqloomError(
+            f"stride={layout.stride} must be less than the {narrow.min()} ids that a cut text "
+            f"keeps under max_length={layout.max_length}. Lower it, or raise max_length."
+        )
 
 
 def _finder(spellings: list[str]) -> Callable[[str], bool] | None:

@@ -156,7 +156,7 @@ def _widths(sides: Sequence[list[Ids]], frame_size: int) -> list[int]:
 
 def _truncated(sides: Sequence[list[Ids]], layout: Layout, frame_size: int) -> list[list[Ids]]:
     sizes = np.array([list(map(len, side)) for side in sides])  # (sides, rows)
-    kept = _cut_sizes(sizes, layout, frame_size).tolist()
+    kept = kept_sizes(sizes, layout, frame_size).tolist()
     from_left = layout.truncation_side == "left"
     return [
         [
@@ -167,8 +167,8 @@ def _truncated(sides: Sequence[list[Ids]], layout: Layout, frame_size: int) -> l
     ]
 
 
-def _cut_sizes(sizes: Integers, layout: Layout, frame_size: int) -> Integers:
-    """Return how many ids each text keeps, by the rules of the tokenizers library."""
+def kept_sizes(sizes: Integers, layout: Layout, frame_size: int) -> Integers:
+    """Return how many ids each text keeps, as (sides, rows), by the tokenizers library's rules."""
     room = layout.max_length - frame_size
     if room < 0:
         raise SeqloomError(
@@ -190,4 +190,6 @@ def _cut_sizes(sizes: Integers, layout: Layout, frame_size: int) -> Integers:
             f"Row {stuck[0]} does not fit max_length={layout.max_length} with "
             f'truncation="{layout.truncation}". Raise max_length, or pass truncation=True.'
         )
-    return sizes - excess * (np.arange(len(sizes)) == side)[:, None]
+    kept = sizes.copy()
+    kept[side : side + 1] -= excess
+    return kept

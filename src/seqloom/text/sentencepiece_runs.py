@@ -63,8 +63,9 @@ class RunCutter:
         runs = runs.dictionary_encode()
         run_ids = self._cut(runs.dictionary.to_pylist()).take(runs.indices)
 
-        ids = np.from_dlpack(run_ids.values)
-        offsets = np.from_dlpack(run_ids.offsets)[np.searchsorted(run_starts, text_starts)]
+        ids = np.asarray(np.from_dlpack(run_ids.values), np.uint32)
+        run_offsets = np.asarray(np.from_dlpack(run_ids.offsets), np.int64)
+        offsets = run_offsets[np.searchsorted(run_starts, text_starts)]
         return self._fused(ids, offsets) if self._fuses_unknowns else Encoded(ids, offsets)
 
     def _cut(self, runs: list[bytes]) -> pa.LargeListArray:

@@ -1,6 +1,6 @@
 """An even sample of a corpus of any size, in passages that sentencepiece's trainer takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,12 @@ from numpy.typing import NDArray
 from seqloom.checks import one_of, whole_number
 from seqloom.errors import SeqloomError
 from seqloom.progress import progress
-from seqloom.sources.blocks import Block, Cells
+from seqloom.sources.blocks import BadRow, Block, Cells
+from seqloom.sources.names import OBVIOUS
 from seqloom.sources.source import Source
+from seqloom.text.chat_turns import BadChat, parsed, shown
+
+Names = str | Sequence[str] | None
 
 PASSAGE_BYTES = 4_000
 _PART_BYTES = 8 << 20
@@ -27,25 +31,44 @@ class Sample:
     skipped_rows: int
 
 
+def columns_to_read(source: Source, text: Names, sentences: Names, chat: Names) -> dict[str, Cells]:
+    """Return the named columns with their kinds; if none is named, the obvious one."""
+    named = {Cells.TEXT: text, Cells.SENTENCES: sentences, Cells.OBJECT: chat}
+    columns = {
+        name: kind
+        for kind, names in named.items()
+        for name in ([names] if isinstance(names, str) else names or ())
+    }
+    if columns:
+        return columns
+    name = source.obvious_column()
+    is_chat = name.strip().lower() in set(OBVIOUS) - {"text"}
+    return {name: Cells.OBJECT if is_chat else Cells.TEXT}
+
+
 def sample_texts(
-    source: Source, text: str | Sequence[str] | None, sample_bytes: int, seed: int, bad_rows: str
+    source: Source, columns: dict[str, Cells], sample_bytes: int, seed: int, bad_rows: str
 ) -> Sample:
-    """Read the `text` columns once, and keep about `sample_bytes` of them."""
+    """Read `columns` once, and keep about `sample_bytes` of their text."""
     one_of("bad_rows", bad_rows, ("error", "skip"))
     reservoir = _Reservoir(
         whole_number("sample_bytes", sample_bytes), whole_number("seed", seed, least=0)
     )
-    columns = [text] if isinstance(text, str) else list(text or [source.obvious_column()])
     corpus_bytes = skipped_rows = 0
     for block in _blocks(source, columns):
+        for name, kind in columns.items():
+            cells = block.columns[name]
+            if kind is Cells.OBJECT:
+                cells = _chat_texts(block, name)
+            elif kind is Cells.SENTENCES:
+                cells = pc.list_flatten(cells)
+            corpus_bytes += int(_sizes(cells).sum())
+            reservoir.add(_passages(cells))
         if block.bad and bad_rows == "error":
             raise SeqloomError(
                 f'{block.bad[0]}\nMend the row, or pass bad_rows="skip" to train without it.'
             )
         skipped_rows += len(block.bad)
-        for column in columns:
-            corpus_bytes += int(_sizes(block.columns[column]).sum())
-            reservoir.add(_passages(block.columns[column]))
     if not (texts := reservoir.texts()):
         raise SeqloomError(
             f"The source holds no text in {', '.join(map(repr, columns))}. "
@@ -87,12 +110,36 @@ class _Reservoir:
         self._held_bytes = int(_sizes(self._passages[0]).sum())
 
 
-def _blocks(source: Source, columns: list[str]) -> Iterator[Block]:
+def _blocks(source: Source, columns: dict[str, Cells]) -> Iterator[Block]:
     with progress("Reading", source.size_bytes) as advance:
-        for part in source.parts(dict.fromkeys(columns, Cells.TEXT), _PART_BYTES):
+        for part in source.parts(columns, _PART_BYTES):
             for block in part.blocks():
                 yield block
                 advance(block.source_bytes)
+
+
+def _chat_texts(block: Block, column: str) -> pa.Array:
+    """Return what each turn of the block's chats says, and list the rows that hold no chat."""
+    texts: list[bytes] = []
+    for row, cell in enumerate(block.columns[column]):
+        try:
+            said = [text.encode(errors="replace") for text in _said(parsed(cell, "a chat", list))]
+            if not said:
+                raise BadChat(f"expected turns with text, found {shown(cell)}")
+            texts += said
+        except BadChat as cause:
+            block.bad.append(BadRow(block.place(row), column, str(cause)))
+    return pa.array(texts, pa.large_string())
+
+
+def _said(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for part in value:
+            yield from _said(part)
+    elif isinstance(value, Mapping):
+        yield from _said([value.get(key) for key in ("content", "value", "text")])
 
 
 def _sizes(texts: pa.Array) -> NDArray[np.int64]:

@@ -22,6 +22,7 @@ from seqloom.text.sentencepiece_folder import (
 )
 from seqloom.text.sentencepiece_layout import frame_mask
 from seqloom.text.sentencepiece_model import (
+    BERT_PIECES,
     Model,
     ModelSource,
     Piece,
@@ -78,6 +79,8 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         model_type: Literal["unigram", "bpe"] = "unigram",
         special_tokens: Literal["llama", "bert"] = "llama",
         text: str | Sequence[str] | None = None,
+        sentences: str | Sequence[str] | None = None,
+        chat: str | None = None,
         character_coverage: float | None = None,
         sample_bytes: int = 64_000_000,
         seed: int = 0,
@@ -88,8 +91,9 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         names: Sequence[str] | None = None,
         split: str = "line",
     ) -> Self:
-        """Train a model of up to `vocab_size` ids on the `text` columns of what `build` reads.
+        """Train a model of up to `vocab_size` ids on any source that `build` reads.
 
+        `text`, `sentences` and `chat` name its columns, and the last five options read its files.
         A corpus too small to fill the vocabulary gives a smaller one. `special_tokens="llama"`
         keeps text as written and spells rare characters as bytes, so that decoding gives back any
         text. `"bert"` normalises text (NFKC, single spaces), and characters outside the commonest
@@ -100,12 +104,14 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         vocabulary too small for the corpus's characters.
         """
         from seqloom.sources.source import ReadOptions, open_source
-        from seqloom.text.sentencepiece_sample import sample_texts
+        from seqloom.text.sentencepiece_sample import columns_to_read, sample_texts
         from seqloom.text.sentencepiece_training import Recipe, measure, train_model
 
         recipe = Recipe(vocab_size, model_type, special_tokens, character_coverage)
         reading = ReadOptions(format, delimiter, encoding, names, split)
-        sample = sample_texts(open_source(source, reading), text, sample_bytes, seed, bad_rows)
+        opened = open_source(source, reading)
+        columns = columns_to_read(opened, text, sentences, chat)
+        sample = sample_texts(opened, columns, sample_bytes, seed, bad_rows)
         tokenizer = cls(train_model(sample.texts, recipe))
         tokenizer.report = measure(tokenizer.processor, sample)
         return tokenizer
@@ -190,7 +196,7 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
 
     def _convert_token_to_id_with_added_voc(self, token: str) -> int:
         token_id = self._tokenizer.token_to_id(token)
-        if token_id is None and token in self.all_special_tokens:
+        if token_id is None and token in (*self.all_special_tokens, *BERT_PIECES.values()):
             raise SeqloomError(
                 f"The special token {token!r} is not in the vocabulary. Add it with "
                 'add_special_tokens, or load the model with special_tokens="bert".'
