@@ -47,6 +47,6 @@ def uniform(key: int, stream: int, count: int) -> float:
 
 
 @helper
-def below(word: Word, bound: int) -> np.int64:
+def below(word: Word, bound: int) -> int:
     """Scale a random word to an integer in [0, bound), for a bound of at most 2^32."""
-    return np.int64((word * Word(bound)) >> Word(32))
+    return np.int64((word * Word(bound)) >> Word(32))  # type: ignore[return-value]

@@ -58,7 +58,7 @@ class BatchMaker:
         if filler:
             chosen, extra = chosen[:0], {name: values[:0] for name, values in filled.extra.items()}
             filled = Filled(filled.inputs, filled.rows[:0], filled.spans[:0], 0, extra)
-        batch.rows, batch.spans = filled.rows, filled.spans[:, :2]
+        batch.rows, batch.spans, batch._store = filled.rows, filled.spans[:, :2], self.stores[0]
         batch.num_targets = filled.targets if step_targets is None else step_targets
         batch.loss_weight = (
             filled.targets * world_size / batch.num_targets if filled.targets else 0.0

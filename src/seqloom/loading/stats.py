@@ -63,7 +63,7 @@ def count_batches(
 
     starts = np.fromiter(map(schedule.start, range(schedule.slot_count + 1)), np.int64)
     fields["fillers"] = int((np.diff(starts) == 0).sum())
-    fields["slots"] = _count_slots(epoch.examples(0, stop), starts, widths, tuple(caps), multiple)
+    fields["slots"] = _count_slots(epoch.examples(0, stop), starts, widths, caps.limits, multiple)
     if groups is not None and isinstance(epoch, ListedEpoch) and epoch.flags is not None:
         counts = np.bincount(np.bincount(groups.codes))
         fields["group_sizes"] = {

@@ -104,7 +104,7 @@ class Arranger:
         count = total_length(self.unit_starts, order) if self.grouped else len(order)
         flags = np.empty(count, np.uint8)
         lookahead = _LOOKAHEAD if self.shuffle and self.grouped and as_drawn else 0
-        limits = tuple(self.caps)
+        limits = self.caps.limits
         last = cut(order, self.unit_starts, self.widths, limits, self.split_any, lookahead, flags)
         starts = np.append(np.flatnonzero((flags & OPENS_BATCH).view(np.bool_)), count)
         if drop_short and self.caps.leave_room(last):
@@ -159,7 +159,7 @@ class Arranger:
     def _allows_oversized(self, groups: Groups) -> bool:
         """Return whether any group fits no batch; refuse if one does and may not be split."""
         oversized = np.empty(self.unit_count, np.bool_)
-        find_oversized(self.unit_starts, self.widths, tuple(self.caps), oversized)
+        find_oversized(self.unit_starts, self.widths, self.caps.limits, oversized)
         if oversized.any() and not groups.split:
             unit = int(oversized.argmax())
             start, stop = self.unit_starts[unit : unit + 2]

@@ -10,7 +10,7 @@ NO_CAP = 2**62
 #   padded  examples, widest first side, widest second side
 #   packed  examples, rows already closed, tokens in the open row
 Load = tuple[int, int, int]
-Limits = tuple[int, int, int, int]  # a `Caps` as a plain tuple, which a kernel takes faster
+Limits = tuple[int, int, int, int]
 
 
 class Caps(NamedTuple):
@@ -20,6 +20,11 @@ class Caps(NamedTuple):
     tokens: int = NO_CAP  # slots of a padded batch, padding and both sides included
     row_length: int = 0  # of a packed batch; 0 for a padded one
     rows: int = 0
+
+    @property
+    def limits(self) -> Limits:
+        """These caps as a plain tuple, which is what kernels take."""
+        return self.examples, self.tokens, self.row_length, self.rows
 
     def leave_room(self, load: Load) -> bool:
         """Return whether a batch of this load is short: of rows if packed, else of examples."""

@@ -109,7 +109,7 @@ def _permute(values: NDArray[np.int64], count: int, bits: int, key: int) -> None
 
 
 @helper
-def _feistel(value: int, bits: int, round_keys: tuple[Word, Word, Word, Word]) -> np.int64:
+def _feistel(value: int, bits: int, round_keys: tuple[Word, Word, Word, Word]) -> Any:
     low_bits, high_bits = Word(bits // 2), Word(bits - bits // 2)
     high = Word(value) >> low_bits
     low = Word(value) - (high << low_bits)

@@ -78,7 +78,7 @@ def _closing_weight(
         if left[room - weight] > (2 * weight == room):
             return weight
     # Taking the runner-up half of the time varies the bins even where no two weights are equal.
-    return _weight_at(tree, max(fitting - 1 - np.int64(words[0] & np.uint64(1)), 0))
+    return _weight_at(tree, max(fitting - 1 - int(words[0] & np.uint64(1) > 0), 0))
 
 
 @helper

@@ -217,7 +217,7 @@ def copy_ids(address: int, size: int, ids: Ids) -> None:
 @helper
 def _address(table: Table, spans: Table, line: int) -> int:
     shard = spans[line, SHARD]
-    return table[shard, VALUES] + spans[line, FIRST] * table[shard, WIDTH]
+    return int(table[shard, VALUES] + spans[line, FIRST] * table[shard, WIDTH])
 
 
 @helper
