@@ -1,6 +1,5 @@
 """seqloom build"""
 
-import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -34,7 +33,7 @@ def build(
     ] = None,
     chat: Annotated[str | None, _option("A column of chats.")] = None,
     chat_template: Annotated[
-        str | None, _option("A Jinja template, or its file, for --chat.", "TEMPLATE")
+        str | None, _option("A template's text, file or name, for --chat.", "TEMPLATE")
     ] = None,
     completion: Annotated[
         tuple[str, str] | None,
@@ -83,7 +82,7 @@ def build(
         "text": options.comma_separated(text),
         "sentences": {name: frame or None for name, _, frame in frames} or None,
         "chat": chat,
-        "chat_template": _template(chat_template),
+        "chat_template": chat_template,
         "completion": completion,
         "end_token": end_token,
         "ids": options.comma_separated(ids),
@@ -139,13 +138,3 @@ def _pairs(option: str, entries: list[str] | None, example: str) -> dict[str, st
         if "=" not in entry[1:]:
             raise SeqloomError(f"{option} takes pairs such as {example}, got {entry!r}.")
     return dict(entry.rsplit("=", 1) for entry in entries) if entries else None
-
-
-def _template(value: str | None) -> str | None:
-    if value is None or "{{" in value or "{%" in value:
-        return value
-    try:
-        with open(os.path.expanduser(value), encoding="utf-8-sig") as file:
-            return file.read()
-    except (OSError, UnicodeDecodeError) as error:
-        raise SeqloomError(f"--chat-template takes a template or a UTF-8 file: {error}.") from None

@@ -1,15 +1,17 @@
 """build: a source, through a tokenizer, into a store."""
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from seqloom.checks import one_of
 from seqloom.errors import SeqloomError
+from seqloom.ingest.on_ray import require_connection, run_on_ray
+from seqloom.ingest.pieces import run_here
 from seqloom.ingest.recipe import Recipe
 from seqloom.ingest.request import checked_request
-from seqloom.ingest.run import Job, run
+from seqloom.ingest.run import Engine, Job, run
 from seqloom.sources.source import ReadOptions, open_source
 from seqloom.store.manifest import digest_of
 from seqloom.store.store import Store
@@ -26,7 +28,7 @@ def build(
     text: Names = None,
     sentences: Mapping[str, str | None] | Names = None,
     chat: str | None = None,
-    chat_template: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     completion: Sequence[str] | None = None,
     end_token: bool = True,
     ids: Names = None,
@@ -82,11 +84,12 @@ def build(
         special_text=special_text,
         bad_rows=bad_rows,
     )
-    one_of("engine", engine, ("local", "ray"))
     if tokenizer is not None and special_ids is not None:
         raise SeqloomError("special_ids is for a store with no tokenizer. Pass one of the two.")
     options = ReadOptions(format, delimiter, encoding, names, split)
     opened = open_source(source, options)
+    fingerprint = cache(opened.fingerprint)
+    runner = _engine(engine, path, fingerprint)
     if not (request.tokenized or request.ids):
         request = request.with_column(opened.obvious_column(), tokenizer is not None)
     request.check_together(tokenizer is not None)
@@ -103,11 +106,25 @@ def build(
     recipe = Recipe(request, encoder, facts)
 
     def identity() -> str | None:
-        # Unsaid, `special_text` is literal: it only adds a question.
+        # Unsaid, `special_text` is literal, and only adds a question.
         asked = {**vars(request), "special_text": special_text or "literal"}
-        rows = opened.fingerprint()
-        return rows and digest_of(rows, options, asked, recipe.template, facts.to_json())
+        asked["chat_template"] = recipe.template
+        rows = fingerprint()
+        return rows and digest_of(rows, options, asked, facts.to_json())
 
     parts = partial(opened.parts, recipe.wanted, optional=recipe.optional)
-    job = Job(recipe, parts, opened.size_bytes, identity, facts, tokenizer)
-    return run(job, path, overwrite, engine)
+    job = Job(recipe, parts, opened.size_bytes, identity, facts, tokenizer, recipe.printed_day)
+    return run(job, path, overwrite, runner)
+
+
+def _engine(name: object, path: object, fingerprint: Callable[[], str | None]) -> Engine:
+    if one_of("engine", name, ("local", "ray")) == "local":
+        return run_here
+    if path is None:
+        raise SeqloomError('engine="ray" needs a path that every worker can write to.')
+    if fingerprint() is None:
+        raise SeqloomError(
+            'engine="ray" cannot share out an iterable. Pass files or a table, or engine="local".'
+        )
+    require_connection()
+    return run_on_ray

@@ -1,6 +1,5 @@
 """build_episodes: frames of integers into a store whose rows are episodes."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -51,7 +50,7 @@ def build_episodes(
     def identity() -> str | None:
         return None if listed is None else digest_of("episodes", [r.digest() for r in listed])
 
-    size = None if listed is None else sum(_source_bytes(recording) for recording in listed)
+    size = None if listed is None else sum(2 * recording.tokens for recording in listed)
     job = Job(episodes, lambda part_bytes: [episodes], size, identity, TokenizerFacts())
     return run(job, path, overwrite)
 
@@ -60,17 +59,21 @@ class _Episodes:
     """The one part of the source, and the work on its blocks."""
 
     def __init__(self, recordings: Iterable[Recording]) -> None:
-        rest = iter(recordings)
-        if (first := next(rest, None)) is None:
+        rest, seen = iter(recordings), []
+        for recording in rest:
+            seen.append(recording)
+            if recording.tokens:
+                break
+        else:
             raise SeqloomError("The source has no frames. Give at least one episode.")
-        self._recordings = chain([first], rest)
-        self._first = first
-        self.columns = [Column(FRAMES, "episodes", frame_size=first.width)]
+        self._recordings = chain(seen, rest)
+        self._first = seen[-1]
+        self.columns = [Column(FRAMES, "episodes", frame_size=self._first.width)]
 
     def blocks(self) -> Iterator[list[Stretch]]:
         block, tokens = [], 0
         for recording in self._recordings:
-            if recording.width != self._first.width:
+            if recording.tokens and recording.width != self._first.width:
                 raise SeqloomError(
                     f"{recording.place} has frames of {recording.width} tokens, and "
                     f"{self._first.place} of {self._first.width}. Pad all frames to one width."
@@ -89,9 +92,5 @@ class _Episodes:
         steps = np.concatenate([part.steps for part in block])
         filled = steps[steps > 0]
         tally = Tally(len(filled), 2 * ids.size, {"blank_rows": len(steps) - len(filled)})
-        frames = Encoded(ids.ravel(), offsets_of(filled * self._first.width))
+        frames = Encoded(ids, offsets_of(filled * self._first.width))
         return Rows({FRAMES: frames}, {FRAMES: np.zeros(len(filled), np.int32)}, tally)
-
-
-def _source_bytes(recording: Recording) -> int:
-    return 2 * math.prod(recording.frames.shape)

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
+from seqloom.store.manifest import MAX_ID
 from seqloom.text.encoded import Encoded
-
-MAX_ID = 2**32 - 1
 
 
 def given_ids(name: str, mask_name: str | None, columns: Mapping[str, pa.Array]) -> Encoded:

@@ -5,8 +5,10 @@ source alone, so any engine, in any number of tries, writes the same files.
 """
 
 import base64
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Protocol
 
@@ -63,7 +65,7 @@ class Piece:
 
     def encode(self) -> bytes:
         """Return the receipt as a checksum and JSON."""
-        body = orjson.dumps(asdict(self))
+        body = orjson.dumps(self)
         return checksum([body]).encode() + body
 
     @staticmethod
@@ -89,10 +91,10 @@ class Assignment:
 def drafts(
     work: Work,
     assignments: Iterable[Assignment],
-    shard_bytes: float,
+    shard_bytes: int,
     advance: Callable[[int], None],
     overlap: bool = True,
-) -> Iterator[Draft]:
+) -> Generator[Draft, None, None]:
     """Yield full drafts in order. With `overlap`, a thread encodes while this one reads."""
 
     def read() -> Iterator[tuple[Assignment, Any]]:
@@ -160,6 +162,14 @@ def write_piece(folder: Folder, data: str, draft: Draft) -> Piece:
     return piece
 
 
-def write_pieces(folder: Folder, data: str, full: Iterable[Draft]) -> Iterator[Piece]:
-    """Write each draft in a thread, while the next is being filled."""
-    return map_ahead(lambda draft: write_piece(folder, data, draft), full, ahead=1)
+def run_here(
+    work: Work,
+    assignments: Iterable[Assignment],
+    folder: Folder,
+    data: str,
+    shard_bytes: int,
+    advance: Callable[[int], None],
+) -> Generator[Piece, None, None]:
+    """The local engine. Reading, encoding and writing each have a thread."""
+    with closing(drafts(work, assignments, shard_bytes, advance)) as full:
+        yield from map_ahead(partial(write_piece, folder, data), full, ahead=1)

@@ -30,6 +30,7 @@ class Recipe:
         self.wanted: dict[str, Cells] = {}
         self.optional: list[str] = []
         self.template: str | None = None
+        self.printed_day: str | None = None  # for a template that prints the date
         self._request = request
         self._dtype = "uint16" if (facts.vocab_size or 0) <= 2**16 else "uint32"
         self._makers: dict[str, Callable[[Columns], Encoded]] = {}
@@ -64,6 +65,8 @@ class Recipe:
 
             chats = ChatEncoder(encoder, request.chat_template)
             self.template = chats.template
+            if "strftime_now" in chats.template:
+                self.printed_day = chats.now.date().isoformat()
             taken = {*self.wanted, *request.ids, request.chat}
             self.optional = [name for name in chats.SIDE_COLUMNS if name not in taken]
             make = partial(_encode_chats, chats, request.chat, tuple(self.optional))

@@ -10,15 +10,14 @@ from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
 from seqloom.ingest.arrays import ArrayFile, StoredArray, array_files, stretches_of
-from seqloom.ingest.given import MAX_ID
-from seqloom.store.manifest import MAX_ROW_TOKENS, checksum, digest_of
+from seqloom.store.manifest import MAX_ID, MAX_ROW_TOKENS, checksum, digest_of
 
 BLOCK_TOKENS = 1 << 20
 _SHAPES = "(steps, frame) or (agents, steps, frame)"
 
 
 class Stretch(NamedTuple):
-    """Whole episodes: their frames as (steps, frame), and each one's number of steps."""
+    """Whole episodes: their frames, flattened, and each one's number of steps."""
 
     ids: NDArray[Any]
     steps: NDArray[np.int64]
@@ -41,6 +40,7 @@ class Recording:
                 "them first, as with np.digitize(values, bins)."
             )
         self.width: int = shape[-1]
+        self.tokens = math.prod(shape)
         self._stops = _stops(place, shape[:-1], flags)
         self._steps = np.diff(self._stops, prepend=0)
         if (longest := int(self._steps.max(initial=0)) * self.width) > MAX_ROW_TOKENS:
@@ -74,7 +74,8 @@ class Recording:
         elif (most := int(frames.max(initial=0))) > MAX_ID:
             wrong = frames > MAX_ID
         else:
-            return np.ascontiguousarray(frames, np.uint16 if most < 2**16 else np.uint32)
+            # Always a copy, since a generator may go on to refill the same array.
+            return np.array(frames, np.uint16 if most < 2**16 else np.uint32, order="C").ravel()
         at = first * self.width + int(wrong.argmax())
         index = [int(number) for number in np.unravel_index(at, self.frames.shape)]
         raise SeqloomError(
@@ -107,20 +108,15 @@ def recordings_of(source: Any, key: str | None, ends: Any) -> Iterable[Recording
 
 
 def _from_episodes(episodes: Iterable[Any]) -> Iterator[Recording]:
-    width = 0
     for number, episode in enumerate(episodes):
         frames = _as_array(place := f"Episode {number}", episode)
-        if frames.shape == (0,):  # an empty list states neither a width nor a type
-            if not width:
-                continue
-            frames = np.empty((0, width), np.uint16)
         if frames.ndim == 3:
             raise SeqloomError(
                 f"{place} has shape {frames.shape}, and needs (steps, frame). Flatten each frame "
                 "with x.reshape(len(x), -1)."
             )
-        yield (recording := Recording(place, frames, []))
-        width = recording.width
+        # An empty list states neither a width nor a type.
+        yield Recording(place, np.empty((0, 1), np.uint16) if frames.shape == (0,) else frames, [])
 
 
 def _from_file(file: ArrayFile, key: str | None, ends: Any) -> Recording:

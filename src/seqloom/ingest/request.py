@@ -1,5 +1,6 @@
 """The options of `build` that decide what a store holds, checked before anything is read."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -93,11 +94,12 @@ def checked_request(
         framed = list(_strings("sentences", sentences, '{"source": "{} </s>"}', str | None).items())
     else:
         framed = [(name, None) for name in _names("sentences", sentences)]
+    template = os.fspath(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
     return Request(
         text=_names("text", text),
         sentences=framed,
         chat=_string("chat", chat),
-        chat_template=_string("chat_template", chat_template),
+        chat_template=_string("chat_template", template),
         completion=pair,
         end_token=one_of("end_token", end_token, (True, False)),
         ids=_names("ids", ids),

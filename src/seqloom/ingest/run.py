@@ -2,8 +2,8 @@
 
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,10 +25,18 @@ from seqloom.ingest.pieces import (
     drafts,
     part_bytes_for,
     piece_of,
-    write_pieces,
+    run_here,
 )
 from seqloom.progress import progress
-from seqloom.store.folder import BUILD_LOCK, TEMPORARY, Folder, RemoteFolder, Unreachable, folder_at
+from seqloom.store.folder import (
+    BUILD_LOCK,
+    TEMPORARY,
+    Folder,
+    RemoteFolder,
+    Unreachable,
+    folder_at,
+    is_refusal,
+)
 from seqloom.store.manifest import (
     DATA_FOLDER,
     MANIFEST,
@@ -41,12 +49,14 @@ from seqloom.store.manifest import (
 from seqloom.store.shards import Shards, read_shard
 from seqloom.store.store import Store, store_of
 from seqloom.store.stored import TOKENIZER
-from seqloom.store.versions import READERS, current_manifest, make_current
+from seqloom.store.versions import READERS, clear_up, current_manifest, make_current
 from seqloom.text.facts import TokenizerFacts
 from seqloom.threads import map_ahead
 
 Advance = Callable[[int], None]
-Engine = Callable[[Work, Iterable[Assignment], Folder, str, int, Advance], Iterator[Piece]]
+Engine = Callable[
+    [Work, Iterable[Assignment], Folder, str, int, Advance], Generator[Piece, None, None]
+]
 
 
 @dataclass(frozen=True)
@@ -59,16 +69,15 @@ class Job:
     identity: Callable[[], str | None]
     facts: TokenizerFacts
     tokenizer: Any = None
+    day: str | None = None  # if the rows depend on it, a build resumes on that day only
 
 
-def run(job: Job, path: Any, overwrite: object, engine: str = "local") -> Store:
+def run(job: Job, path: Any, overwrite: object, engine: Engine = run_here) -> Store:
     """Return the job's store: in memory if `path` is None, else there."""
     replacing = one_of("overwrite", overwrite, (False, True))
     if path is None:
-        if engine != "local":
-            raise SeqloomError(f'engine="{engine}" needs a path that every worker can write to.')
         return _build_in_memory(job)
-    _build_at(job, folder_at(path), replacing, run_here)
+    _build_at(job, folder_at(path), replacing, engine)
     return Store(path)
 
 
@@ -90,29 +99,22 @@ def _build_in_memory(job: Job) -> Store:
     return store_of(Shards(manifest, filled, job.tokenizer, skipped))
 
 
-def run_here(
-    work: Work,
-    assignments: Iterable[Assignment],
-    folder: Folder,
-    data: str,
-    shard_bytes: int,
-    advance: Advance,
-) -> Iterator[Piece]:
-    """The local engine: reading, encoding and writing each have a thread."""
-    with closing(drafts(work, assignments, shard_bytes, advance)) as full:
-        yield from write_pieces(folder, data, full)
-
-
 def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> None:
     """See that `folder` holds the job's store, building whatever of it is missing."""
     identity = job.identity()
     if _is_built(folder, identity, overwrite):  # needs no lock, so a read-only store is found
+        with suppress(OSError):
+            if BUILD_LOCK in folder.sizes():  # its build may have been killed while clearing up
+                with folder.only_writer():
+                    clear_up(folder, current_manifest(folder))
         return
     try:
         with folder.only_writer():
             if not _is_built(folder, identity, overwrite):
                 _build(job, folder, identity, overwrite, engine)
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and _is_built(folder, identity, overwrite):
+            return  # where there are no locks, another build finished and cleared up
         raise Unreachable(
             f"The build of {folder.place} stopped: {error}. Mend that and run the same build "
             "again, which goes on from the shards that are finished."
@@ -174,8 +176,8 @@ def _build(job: Job, folder: Folder, identity: str | None, overwrite: bool, engi
     shard_bytes = min(part_bytes, SHARD_BYTES)
     # The same try finds the same folder again, and it is never that of the store it replaces.
     replaced = checksum([folder.read(MANIFEST) or b""])
-    attempt = identity or uuid.uuid4().hex, replaced, __version__, part_bytes, shard_bytes
-    data = f"data-{digest_of(*attempt)[:16]}"
+    cuts = __version__, pa.__version__, job.source_bytes, part_bytes, shard_bytes
+    data = f"data-{digest_of(identity or uuid.uuid4().hex, replaced, cuts, job.day)[:16]}"
     ledger = Ledger()
     try:
         for piece in _finished_pieces(folder, data):
@@ -188,20 +190,21 @@ def _build(job: Job, folder: Folder, identity: str | None, overwrite: bool, engi
         manifest = ledger.manifest(job.work.columns, job.facts, partial(_batch_of, folder, data))
         files = [*manifest.files, *_write_side_files(folder, data, job.tokenizer)]
     except BaseException as error:
-        if identity is None or _is_refusal(error) or not folder.sizes(f"{data}/{RECEIPTS}"):
-            folder.remove([data])
+        with suppress(OSError, SeqloomError):
+            _abandon(folder, data, resumable=identity is not None and not is_refusal(error))
         raise
-    if isinstance(folder, RemoteFolder) and _is_built(folder, identity, overwrite):
-        folder.remove([f"{data}/{RECEIPTS}"])  # with no lock, another build may have come first
+    if _is_built(folder, identity, overwrite):  # where there are no locks, another came first
+        folder.remove([f"{data}/{RECEIPTS}"])
+    else:
+        _publish(folder, replace(manifest, build=identity, data=data, files=files))
+
+
+def _abandon(folder: Folder, data: str, resumable: bool) -> None:
+    """Delete a stopped build's files, unless it can go on from them or they are now the store."""
+    if resumable and (isinstance(folder, RemoteFolder) or folder.sizes(f"{data}/{RECEIPTS}")):
         return
-    _publish(folder, replace(manifest, build=identity, data=data, files=files))
-
-
-def _is_refusal(error: BaseException) -> bool:
-    """Say whether the same build would fail again, which makes its finished shards useless."""
-    causes = error, error.__cause__, error.__context__
-    faults = any(isinstance(cause, Unreachable | OSError) for cause in causes)
-    return isinstance(error, SeqloomError) and not faults
+    if data.encode() not in (folder.read(MANIFEST) or b""):
+        folder.remove([data])
 
 
 def _finished_pieces(folder: Folder, data: str) -> Iterator[Piece]:
@@ -243,6 +246,3 @@ def _publish(folder: Folder, manifest: Manifest) -> None:
                 "a path that every worker shares and no other build uses, and build again."
             )
     make_current(folder, manifest)
-    listed = {file.name.partition("/")[0] for file in (*manifest.shards, *manifest.files)}
-    strays = [f"{manifest.data}/{name}" for name in sizes if name not in listed]
-    folder.remove([*strays, *filter(TEMPORARY.fullmatch, folder.sizes())])

@@ -145,6 +145,13 @@ class Unreachable(SeqloomError):
     """A fault of the disk or network, after which the same call may succeed."""
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Say whether `error` lies in the input, so that the same call would fail again."""
+    causes = error, error.__cause__, error.__context__
+    faults = any(isinstance(cause, Unreachable | OSError) for cause in causes)
+    return isinstance(error, SeqloomError) and not faults
+
+
 def folder_at(path: object) -> Folder:
     """Return the folder at a path or URL."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):

@@ -9,13 +9,14 @@ import numpy as np
 import orjson
 import xxhash
 
-from seqloom.checks import one_of, whole_number
+from seqloom.checks import one_of, optional_number, whole_number
 from seqloom.errors import SeqloomError
 from seqloom.text.facts import TokenizerFacts
 
 MANIFEST = "manifest.json"
 FORMAT = "seqloom"
 VERSION = 1
+MAX_ID = 2**32 - 1
 MAX_ROW_TOKENS = 2**31 - 1
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 TOKEN_KINDS = ("text", "ids", "sentences", "chat", "completion", "episodes")
@@ -71,6 +72,7 @@ class Column:
         one_of("kind", self.kind, (*TOKEN_KINDS, "kept"))
         whole_number("tokens", self.tokens, least=0)
         if self.kind != "kept":
+            one_of("ragged", self.ragged, (True,))
             one_of("dtype", self.dtype, ("uint16", "uint32"))
         elif self.ragged and np.dtype(self.dtype).kind not in "biuf":
             raise SeqloomError(f"{self.dtype!r} is not a type of number.")
@@ -148,9 +150,18 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
     shards = [File(**shard) for shard in fields["shards"]]
     if not shards or not all(shard.rows for shard in shards):
         raise SeqloomError("it lists no shard, or one with no rows.")
+    columns = [Column(**column) for column in fields["columns"]]
+    if len({column.name for column in columns}) < len(columns):
+        raise SeqloomError("two columns have one name.")
+    facts = TokenizerFacts.from_json(fields["facts"])
+    roles = facts.pad, facts.begin, facts.end, facts.mask, facts.unknown
+    for id in (*roles, *facts.prefix, *facts.suffix, *facts.special):
+        optional_number("A special id", id, 0, MAX_ID)
+    optional_number("vocab_size", facts.vocab_size, 1, MAX_ID + 1)
+    optional_number("max_length", facts.max_length)
     return Manifest(
-        columns=[Column(**column) for column in fields["columns"]],
-        facts=TokenizerFacts.from_json(fields["facts"]),
+        columns=columns,
+        facts=facts,
         counts={name: whole_number(name, count, 0) for name, count in fields["counts"].items()},
         build=fields["build"],
         data=fields["data"],

@@ -50,9 +50,11 @@ def _fetch(
     def contents(system: Any, path: str) -> Iterator[bytes]:
         digest = xxhash.xxh3_128()
         for start in range(0, file.size, REQUEST_BYTES):
-            chunk = system.cat_file(path, start, min(start + REQUEST_BYTES, file.size))
+            chunk = system.cat_file(path, start=start, end=min(start + REQUEST_BYTES, file.size))
             digest.update(chunk)
             yield chunk
+            if len(chunk) != REQUEST_BYTES:  # the file has ended, or came whole
+                break
         if digest.hexdigest() != file.checksum:
             raise _WrongChecksum
 

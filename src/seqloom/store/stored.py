@@ -76,9 +76,16 @@ class StoredShards(Shards):
                 advance(size)
 
     def _check_contents(self, file: File) -> int:
-        if file_checksum(self._data / file.name) != file.checksum:
-            raise damaged(str(self._data / file.name), "its checksum does not match the manifest")
-        return file.size
+        path = self._data / file.name
+        if file_checksum(path) == file.checksum:
+            return file.size
+        if isinstance(self.path, str):
+            path.unlink()
+            raise SeqloomError(
+                f"{path}, a cached copy from {self.path}, was damaged and has been deleted. Open "
+                "the store again to fetch it anew."
+            )
+        raise damaged(str(path), "its checksum does not match the manifest")
 
     def _check_sizes(self) -> None:
         files = [*self.manifest.shards, *self.manifest.files]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from seqloom.errors import SeqloomError
-from seqloom.store.folder import Folder, RemoteFolder
+from seqloom.store.folder import TEMPORARY, Folder, RemoteFolder
 from seqloom.store.locks import lock
 from seqloom.store.manifest import DATA_FOLDER, MANIFEST, Manifest, decode_manifest
 
@@ -40,18 +40,28 @@ def current_manifest(folder: Folder) -> Manifest:
 
 
 def make_current(folder: Folder, manifest: Manifest) -> None:
-    """Make `manifest` the store in `folder`, and delete the other data that nobody reads."""
-    if isinstance(folder, RemoteFolder):  # its readers have copies of their own
-        folder.write(MANIFEST, [manifest.encode()])
-        folder.remove(_other_data(folder, manifest))
-        return
-    with suppress(SeqloomError):
-        old = current_manifest(folder)
-        if old.data != manifest.data:
-            folder.write(f"{old.data}/{RETIRED}", [old.encode()])
+    """Make `manifest` the store in `folder`, as its only writer."""
+    if not isinstance(folder, RemoteFolder):  # whose readers have copies of their own
+        with suppress(SeqloomError):
+            old = current_manifest(folder)
+            if old.data != manifest.data:
+                folder.write(f"{old.data}/{RETIRED}", [old.encode()])
     folder.write(MANIFEST, [manifest.encode()])
-    for name in _other_data(folder, manifest):
-        _remove_unread(folder.local / name)
+    clear_up(folder, manifest)
+
+
+def clear_up(folder: Folder, manifest: Manifest) -> None:
+    """Delete what builds have left beside the current `manifest`, unless it is being read."""
+    listed = {file.name.partition("/")[0] for file in (*manifest.shards, *manifest.files)}
+    strays = folder.sizes(manifest.data).keys() - listed
+    folder.remove([f"{manifest.data}/{name}" for name in strays])
+    names = folder.sizes().keys() - {manifest.data}
+    folder.remove([*filter(TEMPORARY.fullmatch, names)])
+    for name in filter(DATA_FOLDER.fullmatch, names):
+        if isinstance(folder, RemoteFolder):
+            folder.remove([name])
+        else:
+            _remove_unread(folder.local / name)
 
 
 def release(lease: BinaryIO, data: Path) -> None:
@@ -62,10 +72,6 @@ def release(lease: BinaryIO, data: Path) -> None:
             current = current_manifest(Folder(str(data.parent)))
             if current.data != data.name:
                 _remove_unread(data)
-
-
-def _other_data(folder: Folder, manifest: Manifest) -> list[str]:
-    return [n for n in folder.sizes() if DATA_FOLDER.fullmatch(n) and n != manifest.data]
 
 
 def _remove_unread(data: Path) -> None:

@@ -1,0 +1,55 @@
+"""Builds on a real Ray. It is a script, since Ray must be set up before it is imported."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import seqloom as sl
+from benchmarks.local_ray import local_ray
+from seqloom.ingest import on_ray, pieces
+from tests.store.making import ROLLOUT, files_of, id_rows, rollout_store, rows_of, write_jsonl
+
+
+def lose_a_worker(folder, rows, local):
+    marker = folder / "killed"
+
+    def die_once(*arguments):
+        from seqloom.ingest.on_ray import build_part
+
+        outcome = build_part(*arguments)
+        with suppress(FileExistsError):
+            marker.touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return outcome
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(on_ray, "build_part", die_once)
+        patch.setattr(pieces, "write_piece", None)  # the driver writes no shard
+        store = sl.build("rows.jsonl", "ray.loom", engine="ray", **ROLLOUT)
+    assert marker.exists()
+    assert rows_of(store) == rows
+    assert store.manifest == local.manifest
+    assert len(files_of(store.path)) == len(files_of(local.path))
+
+
+def meet_a_bad_row(folder, rows):
+    source = write_jsonl(folder / "bad.jsonl", [*rows, {**rows[0], "input_ids": [-1], "mask": [1]}])
+    with pytest.raises(sl.SeqloomError, match=r'^\S*bad.jsonl, line 301, column "input_ids"'):
+        sl.build(source, folder / "bad.loom", engine="ray", **ROLLOUT)
+    assert not (folder / "bad.loom" / "manifest.json").exists()
+
+
+if __name__ == "__main__":
+    folder, rows = Path(sys.argv[1]), id_rows()
+    pieces.PART_BYTES = (30_000, 30_000)
+    local = rollout_store(folder, rows)
+    with local_ray(workers=2):
+        os.chdir(folder)  # the workers' folder is now another
+        with pytest.raises(sl.SeqloomError, match="iterable"):
+            sl.build(iter(rows), "iterable", engine="ray", **ROLLOUT)
+        lose_a_worker(folder, rows, local)
+        meet_a_bad_row(folder, rows)
