@@ -1,6 +1,7 @@
 """Reads a whole source into plain Python, for the tests to compare."""
 
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 from seqloom.sources.blocks import Cells
 from seqloom.sources.source import ReadOptions, open_source
@@ -17,6 +18,14 @@ class Read:
     empty_cells: int = 0
     source_bytes: int = 0
     parts: int = 0
+
+    @property
+    def lines(self):
+        return [int(place.rpartition(" ")[2]) for place in self.places]
+
+    @property
+    def bad_lines(self):
+        return [int(row.place.rpartition(" ")[2]) for row in self.bad]
 
     def __getitem__(self, name):
         return self.columns[name]
@@ -45,3 +54,16 @@ def read_parts(parts, wanted):
             result.empty_cells += block.empty_cells
             result.source_bytes += block.source_bytes
     return result
+
+
+def saved(folder, name, content):
+    """Write text as it is, or bytes, and return the path."""
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def blocks_of(size):
+    """Make files come in chunks of `size` bytes."""
+    return patch("seqloom.sources.streams.BLOCK_BYTES", size)

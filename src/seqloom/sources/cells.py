@@ -1,5 +1,6 @@
 """Turns a column of Arrow cells into text, sentences or ids, and names the cells that are not."""
 
+import re
 import reprlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from seqloom.sources.names import quoted
 
 Faults = dict[int, str]  # row -> cause
 
+HALF_PAIR = "the text holds half of a surrogate pair, which is no character"
 TYPES = {
     Cells.TEXT: pa.large_string(),
     Cells.SENTENCES: pa.large_list(pa.large_string()),
@@ -56,6 +58,8 @@ def utf8_fault(data: bytes) -> str | None:
     try:
         data.decode()
     except UnicodeDecodeError as error:
+        if re.match(rb"\xed[\xa0-\xbf]", data[error.start : error.start + 2]):
+            return HALF_PAIR
         before = data[max(0, error.start - 20) : error.start].decode(errors="ignore")
         return (
             f"byte 0x{data[error.start]:02X}{f' after {quoted(before)}' if before else ''} is "
@@ -110,7 +114,7 @@ def _is_number(type: pa.DataType) -> bool:
 
 
 def _empty(count: int, kind: Cells) -> pa.Array:
-    return pa.repeat(pa.scalar("" if kind is Cells.TEXT else [], TYPES[kind]), count)
+    return pa.array(["" if kind is Cells.TEXT else []], TYPES[kind]).take(np.zeros(count, np.int64))
 
 
 def _unexpected(cells: pa.Array, rows: Iterable[int], kind: Cells) -> Faults:

@@ -57,7 +57,7 @@ class CsvReader:
     def _cells(self, chunk: Chunk, spans: Offsets, name: str) -> pa.Array:
         return gather(chunk.data, spans[self._columns.index(self._positions[name])])
 
-    def _chunks(self, piece: Piece, columns: list[int], size: int = BLOCK_BYTES) -> Iterator[Chunk]:
+    def _chunks(self, piece: Piece, columns: list[int], size: int | None = None) -> Iterator[Chunk]:
         find_rows = partial(find_records, dialect=self._layout.dialect, columns=columns)
         return read_chunks(piece, self._request.options.encoding, find_rows, size)
 

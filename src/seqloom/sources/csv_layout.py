@@ -10,7 +10,7 @@ from seqloom.errors import SeqloomError
 from seqloom.sources.cells import utf8_fault
 from seqloom.sources.csv_records import CELLS, GOOD, START, Dialect, find_records
 from seqloom.sources.files import File
-from seqloom.sources.names import OBVIOUS, has_all, loosely
+from seqloom.sources.names import OBVIOUS, has_all, listed, loosely
 from seqloom.sources.options import Request
 from seqloom.sources.scanning import Bytes
 from seqloom.sources.streams import HEAD_BYTES, Piece, read_chunks
@@ -54,12 +54,10 @@ def learn_layout(file: File, request: Request) -> Layout | None:
         delimiter: _sample(head, final, delimiter)[bool(hint) :]
         for delimiter in ([stated] if stated else dict.fromkeys(usual + ",;\t|"))
     }
-    if not any(samples.values()) and not re.search(
-        rb'[^\s,;|"]', head[hint.end() if hint else 0 :].data
-    ):
+    if final and not re.search(rb'[^\s,;|"]', head[hint.end() if hint else 0 :].data):
         return None
     if options.names:
-        return _headless(samples, list(options.names), int(bool(hint)))
+        return _headless(file, samples, list(options.names), int(bool(hint)))
     for names in [request.required] if request.wanted else [[name] for name in OBVIOUS]:
         for delimiter, rows in samples.items():
             for at, row in enumerate(rows):
@@ -162,11 +160,20 @@ def _is_padded(row: _Row, width: int) -> bool:
     return True
 
 
-def _headless(samples: dict[str, list[_Row]], names: list[str], records_above: int) -> Layout:
+def _headless(
+    file: File, samples: dict[str, list[_Row]], names: list[str], records_above: int
+) -> Layout:
     def fitting(delimiter: str) -> int:
         return sum(row.filled <= len(names) <= len(row.cells) for row in samples[delimiter])
 
-    delimiter = max(samples, key=fitting) if len(names) > 1 else next(iter(samples))
+    usual, best = next(iter(samples)), max(map(fitting, samples))
+    fits = [delimiter for delimiter in samples if best and fitting(delimiter) == best]
+    if len(names) > 1 and len(fits) > 1:
+        raise SeqloomError(
+            f"{file.name} splits into {len(names)} columns at each of {listed(fits)}. "
+            "Pass the right one as delimiter=."
+        )
+    delimiter = fits[0] if fits and len(names) > 1 else usual
     rows = samples[delimiter]
     if rows and list(map(loosely, rows[0].cells)) == list(map(loosely, names)):
         records_above = rows[0].record + 1  # the file has this very header after all

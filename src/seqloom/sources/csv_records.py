@@ -17,6 +17,7 @@ from seqloom.sources.scanning import (
     QUOTE,
     SPACE,
     TAB,
+    ZERO,
     Bytes,
     Offsets,
     count_line_ends,
@@ -125,7 +126,7 @@ def _scan(
     facts: Offsets,
     spans: Offsets,
 ) -> tuple[int, int]:
-    at = row = 0
+    at = row = ZERO
     width, loose = layout[2], layout[4]
     while at < len(data) and row < len(facts):
         for attempt in range(2):  # with quotes; then, in a loose dialect, perhaps without

@@ -1,5 +1,6 @@
 """Lists the files that paths, folders, globs and URLs stand for."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -118,10 +119,10 @@ def _find(system: Any, path: str, name: str) -> dict[str, Any]:
         info = system.info(path)
     except FileNotFoundError:
         info = None
-    if info is None and (magic := re.search(r"[*?\[]", path)) and "http" not in system.protocol:
+    if info is None and re.search(r"[*?\[]", path) and "http" not in system.protocol:
+        root = _literal_folder(system, path)
+        matches = system.glob(glob.escape(path[:root]) + path[root:], detail=True)
         # As in a shell, only a pattern that spells the dot matches hidden files.
-        matches = system.glob(path, detail=True)
-        root = path.rfind("/", 0, magic.start())
         hidden = "/." in path[root:]
         matches = {key: info for key, info in matches.items() if hidden or "/." not in key[root:]}
         found = {key: info for key, info in matches.items() if not _is_folder(key, info)}
@@ -136,6 +137,17 @@ def _find(system: Any, path: str, name: str) -> dict[str, Any]:
     if not found:
         raise SeqloomError(f"The folder {name} holds no data files. Check the path.")
     return found
+
+
+def _literal_folder(system: Any, pattern: str) -> int:
+    """Return where the folders that exist as spelled end, for one such as "books [old]"."""
+    root = 0
+    for slash in re.finditer("/", pattern):
+        folder = pattern[: slash.start()]
+        if re.search(r"[*?\[]", folder[root:]) and not system.isdir(folder):
+            break
+        root = slash.start()
+    return root
 
 
 def _is_folder(path: str, info: dict[str, Any]) -> bool:

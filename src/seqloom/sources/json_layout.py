@@ -28,7 +28,7 @@ def first_state(file: File, encoding: str | None) -> int | None:
 
 
 def json_chunks(
-    piece: Piece, encoding: str | None, state: int | None, block_bytes: int
+    piece: Piece, encoding: str | None, state: int | None, block_bytes: int | None
 ) -> Generator[Chunk, None, None]:
     """Yield chunks whose `rows` are spans. Refuses an array that is broken between its rows."""
     if state is None:

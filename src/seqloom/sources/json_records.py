@@ -1,56 +1,58 @@
-"""Finds where the rows of JSON text begin and end, and how deep they go. It parses no value."""
+"""Finds where the rows of a JSON array begin and end, by their brackets alone."""
 
 import numpy as np
 
 from seqloom.compiled import helper, kernel
-from seqloom.sources.blocks import MAX_NESTING
-from seqloom.sources.scanning import BACKSLASH, COMMA, QUOTE, Bytes, Offsets, find, skip_spaces
+from seqloom.sources.scanning import (
+    BACKSLASH,
+    COMMA,
+    QUOTE,
+    ZERO,
+    Bytes,
+    Offsets,
+    byte_codes,
+    find,
+    skip_spaces,
+)
 
-OPEN_LIST, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
+OPEN_LIST, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT = byte_codes(b"[]{}")
 CUT_SHORT = -1
 
-OBJECT, BLANK, OTHER, DEEP = range(4)  # what a row is
 # Where the text stands between rows: objects that follow one another, or the items of one array.
 BARE, BEFORE_ARRAY, BEFORE_ITEM, AFTER_ITEM, AFTER_ARRAY = range(5)
 
 
 @helper
-def _value_end(data: Bytes, at: int, stop: int) -> tuple[int, int]:
-    """Return the end of the object, list or string at `at`, or CUT_SHORT, and its depth."""
-    depth = deepest = 0
+def _closing_quote(data: Bytes, at: int, stop: int) -> int:
+    """Return the next quote after the one at `at` with an even run of backslashes before it."""
+    while True:
+        at = run = find(data, at + 1, stop, (QUOTE,))
+        while data[run - 1] == BACKSLASH:
+            run -= 1
+        if at == stop or (at - run) % 2 == 0:
+            return at
+
+
+@helper
+def _value_end(data: Bytes, at: int, stop: int) -> int:
+    """Return the end of the object, list or string at `at`, or CUT_SHORT."""
+    depth = 0
     while True:
         at = find(data, at, stop, (QUOTE, OPEN_LIST, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT))
         if at == stop:
-            return CUT_SHORT, deepest
+            return CUT_SHORT
         if data[at] == QUOTE:
-            at = find(data, at + 1, stop, (QUOTE, BACKSLASH))
-            while at < stop and data[at] == BACKSLASH:
-                at = find(data, at + 2, stop, (QUOTE, BACKSLASH))
+            at = _closing_quote(data, at, stop)
         else:
             depth += 1 if data[at] == OPEN_LIST or data[at] == OPEN_OBJECT else -1
-            deepest = depth if depth > deepest else deepest
         at += 1
         if depth <= 0 and at <= stop:
-            return at, deepest
-
-
-@kernel
-def _classify(data: Bytes, spans: Offsets, kinds: Offsets) -> None:
-    for row in range(len(spans)):
-        stop = spans[row, 1]
-        at = skip_spaces(data, spans[row, 0], stop)
-        end, depth = _value_end(data, at, stop)
-        whole = (
-            end != CUT_SHORT and data[at] == OPEN_OBJECT and skip_spaces(data, end, stop) == stop
-        )
-        kinds[row] = (
-            BLANK if at == stop else DEEP if depth > MAX_NESTING else OBJECT if whole else OTHER
-        )
+            return at
 
 
 @kernel
 def _find_items(data: Bytes, state: int, spans: Offsets) -> tuple[int, int, int, bool]:
-    at = count = 0
+    at = count = ZERO
     size = len(data)
     while True:
         at = skip_spaces(data, at, size)
@@ -65,7 +67,7 @@ def _find_items(data: Bytes, state: int, spans: Offsets) -> tuple[int, int, int,
             at, state = at + 1, BEFORE_ITEM
         elif state == BEFORE_ITEM or (state == BARE and byte == OPEN_OBJECT):
             if byte in (OPEN_OBJECT, OPEN_LIST, QUOTE):
-                end = _value_end(data, at, size)[0]
+                end = _value_end(data, at, size)
             else:
                 end = find(data, at, size, (COMMA, CLOSE_LIST))
             if end == at:
@@ -77,13 +79,6 @@ def _find_items(data: Bytes, state: int, spans: Offsets) -> tuple[int, int, int,
         else:
             return at, count, state, True
     return at, count, state, False
-
-
-def classify(data: Bytes, spans: Offsets) -> Offsets:
-    """Say of each span whether it is one OBJECT by its brackets, BLANK, too DEEP or OTHER."""
-    kinds = np.empty(len(spans), np.int64)
-    _classify(data, spans, kinds)
-    return kinds
 
 
 def find_items(data: Bytes, state: int) -> tuple[int, Offsets, int, bool]:

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from seqloom.sources.cells import Faults, expected
+from seqloom.sources.cells import HALF_PAIR, Faults, expected
 from seqloom.sources.list_cells import parse_lists
-from seqloom.sources.values import HALF_PAIR, REFUSED_BY_ARROW, has_half_pair
+from seqloom.sources.values import REFUSED_BY_ARROW, has_half_pair
 
 _PATTERNS = {
     pa.int64(): r"^(0|-?[1-9]\d*)$",

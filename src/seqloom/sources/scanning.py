@@ -14,8 +14,16 @@ from seqloom.compiled import helper, kernel
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
 
-TAB, LF, CR, SPACE, QUOTE, COMMA, BACKSLASH = b'\t\n\r ",\\'
 LANES = 32
+
+
+def byte_codes(letters: bytes) -> list[int]:
+    """Return constants for kernels. Numba compiles a helper anew for each plain int it is given."""
+    return list(np.array(list(letters), np.int64))
+
+
+TAB, LF, CR, SPACE, QUOTE, COMMA, BACKSLASH = byte_codes(b'\t\n\r ",\\')
+[ZERO] = byte_codes(b"\0")
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any) -> Any:
@@ -92,16 +100,17 @@ def past_line_end(data: Bytes, end: int) -> int:
 def count_line_ends(data: Bytes) -> int:
     """Count the line ends."""
     count = 0
-    end = find(data, 0, len(data), (LF, CR))
-    while end < len(data):
-        count += 1
-        end = find(data, past_line_end(data, end), len(data), (LF, CR))
-    return count
+    for start in range(0, len(data) - 1, 224):  # byte-wide sums and no branch: a vectorised loop
+        run, some = data[start : start + 225], np.uint8(0)
+        for at in range(len(run) - 1):
+            some = np.uint8(some + ((run[at] == LF) | ((run[at] == CR) & (run[at + 1] != LF))))
+        count += np.int64(some)
+    return count + (len(data) > 0 and (data[-1] == LF or data[-1] == CR))
 
 
 @kernel
 def _find_lines(data: Bytes, spans: Offsets) -> int:
-    at = count = 0
+    at = count = ZERO
     while at < len(data):
         end = find(data, at, len(data), (LF, CR))
         spans[count, 0] = at
@@ -119,7 +128,7 @@ def find_lines(data: Bytes) -> Offsets:
 
 @kernel
 def _gather(data: Bytes, spans: Offsets, offsets: Offsets, out: Bytes) -> None:
-    size = offsets[0] = 0
+    size = offsets[0] = ZERO
     for row in range(len(spans)):
         at, end = spans[row, 0], spans[row, 1]
         if end < 0:

@@ -134,7 +134,7 @@ def read_chunks(
     piece: Piece,
     encoding: str | None,
     find_rows: FindRows,
-    block_bytes: int = BLOCK_BYTES,
+    block_bytes: int | None = None,
     hint: str = "Break it up",
 ) -> Generator[Chunk, None, None]:
     """Yield a piece in chunks, without its byte-order mark. The last chunk may be empty.
@@ -146,9 +146,10 @@ def read_chunks(
             raw.seek(piece.start)
         stream = _Utf8Stream(piece, unpacked(raw, compression), encoding)
         rest, lines, counted = b"", 0, 0
+        least = block_bytes or BLOCK_BYTES
         while not stream.ended:
             # Doubling keeps the search for the end of a long row linear.
-            rest += stream.read(max(block_bytes, min(len(rest), MAX_ROW_BYTES + 4 - len(rest))))
+            rest += stream.read(max(least, min(len(rest), MAX_ROW_BYTES + 4 - len(rest))))
             data = np.frombuffer(rest, np.uint8)
             if not stream.ended and rest.endswith(b"\r"):  # its LF may be yet to come
                 data = data[:-1]

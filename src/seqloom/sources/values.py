@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 
 from seqloom.sources.blocks import MAX_NESTING, Cells
 from seqloom.sources.cells import (
+    HALF_PAIR,
     TYPES,
     Faults,
     as_text,
@@ -25,19 +25,10 @@ from seqloom.sources.cells import (
 )
 
 REFUSED_BY_ARROW = (pa.ArrowException, OverflowError, TypeError, ValueError)
-HALF_PAIR = "the text holds half of a surrogate pair, which is no character"
+
 
 _NESTED = (list, tuple, dict, np.ndarray)
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
-_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-
-
-def load_json(data: bytes) -> Any:
-    """Parse JSON as Python's json module does, which admits NaN and integers of any size."""
-    with suppress(orjson.JSONDecodeError):
-        if b"0" * 19 not in data.translate(_DIGITS_TO_ZEROS):  # orjson rounds long integers
-            return orjson.loads(data)
-    return json.loads(data.decode(errors="surrogateescape"))
 
 
 def too_deep(value: Any) -> bool:
@@ -129,7 +120,7 @@ def _as_written(cells: pa.Array) -> list[Any]:
     is_json = getattr(cells.type, "extension_name", None) == "arrow.json"
     cells = unwrapped(cells)
     if is_json:
-        return [None if cell is None else load_json(cell.encode()) for cell in cells.to_pylist()]
+        return [None if cell is None else json.loads(cell) for cell in cells.to_pylist()]
     if pa.types.is_struct(cells.type) and cells.type.num_fields:
         rows = zip(*map(_as_written, cells.flatten()), strict=True)
         names = cells.type.names

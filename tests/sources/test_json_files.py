@@ -1,0 +1,146 @@
+import json
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqloom import SeqloomError
+from tests.sources.reading import IDS, OBJECT, PLAIN, SENTENCES, TEXT, blocks_of, read
+
+
+def jsonl(rows, **options):
+    return "".join(json.dumps(row, **options) + "\n" for row in rows)
+
+
+text = st.text('"\\{}[],\n é😀', min_size=1)
+value = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats(allow_nan=False) | text,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(text, inner, max_size=3),
+    max_leaves=5,
+)
+LAYOUTS = [
+    jsonl,
+    lambda rows: "\ufeff" + jsonl(rows, ensure_ascii=False).replace("\n", "\r\n\r\n"),
+    lambda rows: jsonl(rows, indent=2),
+    json.dumps,
+    lambda rows: json.dumps(rows, indent=1),
+]
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"text": text, "other": value.map(lambda v: [v])}), min_size=1),
+    st.sampled_from(LAYOUTS),
+    st.sampled_from(["a.json", "a.jsonl"]),
+    st.integers(4, 300),
+    st.integers(1, 300),
+)
+def test_every_layout_gives_the_rows_whatever_other_keys_hold(save, rows, write, name, block, part):
+    path = save(name, write(rows))
+    with blocks_of(block):
+        texts, others = read(path, part_bytes=part), read(path, {"other": OBJECT}, part_bytes=part)
+    assert texts["text"] == [row["text"] for row in rows]
+    assert repr(others["other"]) == repr([row["other"] for row in rows])
+    assert texts.places == others.places
+    assert texts.source_bytes == path.stat().st_size
+
+
+@pytest.mark.parametrize("block", [8, 1 << 20])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut sho', "not JSON"),
+        (b'{"text": "a"} {"text": "b"}', "not JSON"),
+        (b'{"text": "a", "b": nope}', "not JSON"),
+        (b"[1]", "expected a JSON object"),
+        (b'{"text": ["a"]}', "expected text"),
+        (b'{"text": true}', "expected text"),
+        (b'{"content": "a"}', 'only "content"'),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "a", "b": ' + b"[" * 101 + b"]" * 101 + b"}", "nested deeper"),
+        (b"[" * 1_000_000, "nested deeper"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_line_is_named_and_the_rest_are_read(save, block, line, cause):
+    path = save("a.jsonl", b'{"text": "one"}\n' + line + b'\n{"text": "three"}')
+    with blocks_of(block):
+        result = read(path, ["text"])
+    assert result["text"] == ["one", "three"]
+    assert [row.place for row in result.bad] == [f"{path}, line 2"]
+    assert cause in result.bad[0].cause
+
+
+def test_chats_gain_no_keys(save):
+    chats = [[{"arguments": {"city": "X"}}], [{"arguments": {"n": 2}, "content": None}]]
+    rows = [{"messages": chats[0]}, {"messages": chats[1], "tools": '[{"name": "f"}]'}]
+    wanted = dict.fromkeys(["messages", "tools", "system"], OBJECT)
+    result = read(save("a.jsonl", jsonl(rows)), wanted, optional=["tools", "system"])
+    assert result.columns == {
+        "messages": chats,
+        "tools": [None, [{"name": "f"}]],
+        "system": [None] * 2,
+    }
+    assert result.empty_cells == 0
+
+
+def test_numbers_wanted_as_text_keep_their_spelling(save):
+    path = save("a.jsonl", '{"a": "x"}\n{"a": 1.50}\n{"a": 7}\n{"a": null}\n{"a": NaN}\n{}\n')
+    result = read(path)
+    assert (result["a"], result.blank_rows) == (["x", "1.50", "7"], 3)
+
+
+def test_lists_may_be_real_or_written(save):
+    rows = [
+        {"s": ["a"], "i": [1]},
+        {"s": "['b']", "i": [True]},
+        {"s": [None], "i": []},
+        {"i": [0.5]},
+    ]
+    result = read(save("a.jsonl", jsonl(rows)), {"s": SENTENCES, "i": IDS})
+    assert result.columns == {"s": [["a"], ["b"]], "i": [[1], [1]]}
+    assert [row.column for row in result.bad] == ["s", "i"]
+
+
+@pytest.mark.parametrize("block", [8, 1 << 20])
+def test_kept_values_lose_nothing(save, block):
+    rows = [
+        {"text": "a", "id": 2**53 + 1, "reward": 1, "code": "007"},
+        {"text": "b", "id": 3, "reward": 0.5},
+        {"text": "c", "id": "three", "reward": 1},
+        {"text": "d", "id": 2**70, "reward": 1},
+        {"text": "e", "reward": math.inf},
+    ]
+    wanted = {"text": TEXT, "id": PLAIN, "reward": PLAIN, "code": PLAIN}
+    with blocks_of(block):
+        result = read(save("a.jsonl", jsonl(rows)), wanted)
+    assert result["id"] == [2**53 + 1, 3, None]
+    assert result["reward"] == [1, 0.5, math.inf]
+    assert result["code"] == ["007", None, None]
+    assert result.bad_lines == [3, 4]
+
+
+def test_a_long_integer_among_floats_is_never_rounded(save):
+    result = read(save("a.jsonl", jsonl([{"k": 2**53 + 1}, {"k": 0.5}])), {"k": PLAIN})
+    assert (result["k"], result.bad_lines) == ([2**53 + 1], [2])
+
+
+def test_a_key_may_first_come_late(save):
+    rows = [{"text": "x" * 100}] * 2000 + [{"text": "y", "Input": "z"}]
+    assert read(save("a.jsonl", jsonl(rows)), ["text", "input"])["input"] == [""] * 2000 + ["z"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[{"text": "a"},\n{"text": "b"}', "line 2: .* cut short"),
+        ('[{"text": "a"},\n{"text": "b', "line 2: .* cut short"),
+        ('[{"text": "a"}\n{"text": "b"}]', "line 2: .* broken between two rows"),
+        ("a,b\n1,2\n", "line 1: the row is not JSON.*format="),
+        ('{"data": [{"text": "a"}]}', 'no column "text". Its columns are: "data"'),
+    ],
+)
+def test_a_file_that_no_skipping_mends_is_refused(save, content, message):
+    with pytest.raises(SeqloomError, match=message):
+        read(save("a.json", content), ["text"])
