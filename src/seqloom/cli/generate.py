@@ -102,8 +102,6 @@ def _prompt_ids(
         encoded = encoder.encode(pa.array([prompt], pa.large_string()))
     except UnicodeEncodeError as error:
         raise SeqloomError("The prompt is not valid UTF-8. Check the shell's encoding.") from error
-    if encoded.bad:
-        raise SeqloomError(f"The prompt cannot be tokenized: {encoded.bad[0]}")
     facts = encoder.facts
     if not chat:
         ids = [*facts.prefix, *encoded.ids.tolist(), *(facts.suffix if seq2seq else ())]

@@ -56,11 +56,11 @@ def measure_logits(shape: tuple[int, ...], dtype: object) -> tuple[int, int]:
 
 
 def _check_rows(name: str, array: Array, rows: int | None) -> None:
-    if array.ndim != 1 and (array.ndim != 2 or (rows not in (None, len(array)) and len(array) != 1)):
-        raise SeqloomError(
-            f"{name} has the shape {tuple(array.shape)}. "
-            f"Give one row for all, or one for each row{f' of the {rows}' if rows else ''}."
-        )
+    if array.ndim == 1 or (array.ndim == 2 and (rows is None or len(array) in (1, rows))):
+        return
+    raise SeqloomError(
+        f"{name} must have the shape (n,) or ({rows or 'rows'}, n), got {tuple(array.shape)}."
+    )
 
 
 def _is_integer(array: Array) -> bool:

@@ -1,6 +1,7 @@
 """What a sampler remembers of each row, in the layout that the kernels of both devices update."""
 
 import secrets
+import struct
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -36,7 +37,7 @@ class State:
             doubles until it holds the longest window.
         room: how many more tokens a row can record before `reserve` must be called.
         rows: how many rows a call must have, or None while any number will do.
-        addresses: the fields of a CPU job that describe these arrays.
+        job_fields: where these arrays are, packed as the first fields of a CPU job.
     """
 
     def __init__(self, options: Options, seed: Any) -> None:
@@ -90,13 +91,9 @@ class State:
         self.history = wider
         self.room = UNLIMITED if capacity >= self.longest_window else self.room + capacity - old
         bias = self.options.bias
-        self.addresses = (
-            *map(address_of, (self.table, self.counters, self.history)),
-            capacity,
-            address_of(bias),
-            bias.strides[0] * (len(bias) > 1),
-            bias.shape[1],
-        )
+        rows = map(address_of, (self.table, self.counters, self.history))
+        biases = address_of(bias), bias.strides[0] * (len(bias) > 1), bias.shape[1]
+        self.job_fields = struct.pack("7q", *rows, capacity, *biases)
 
     def histories(self) -> list[NDArray[np.int64]]:
         """Return each row's window of tokens, oldest first."""

@@ -18,7 +18,7 @@ def weigh(values: Value, count: int, masses: Value, top: float, scale: float) ->
     """Fill `masses` for the blocks of a list, and return their sum."""
     mass = 0.0
     for start in range(0, count, BLOCK):
-        part = lanes.total(lanes.weights(lanes.load_block(values, start), top, scale))
+        part = lanes.precise_total(lanes.weights(lanes.load_block(values, start), top, scale))
         masses[start >> 6] = part
         mass += part
     return mass

@@ -20,10 +20,10 @@ from seqloom.sampling.state import COUNTERS
 # Every field is an address, a count or a stride in bytes. An address of 0 means "not given".
 _FIELDS = """
     options counters history capacity bias bias_stride bias_count
-    logits logits_stride storage rows vocab
-    given given_stride given_count
-    allowed allowed_stride
-    uniform tokens logprobs filtered
+    logits
+    logits_stride storage rows vocab
+    given given_stride given_count allowed allowed_stride uniform
+    tokens logprobs filtered
 """
 JOB = np.dtype([(name, np.int64) for name in _FIELDS.split()])
 NOTHING_LEFT, HAS_NAN = -1, -2  # what a row gives in place of a token

@@ -111,7 +111,7 @@ def _narrow(row: Row, work: Work, options: Value, top: float, scale: float) -> i
         count = _top_k(row, work, top, k)
     if p < 1:
         if count == WHOLE_ROW:
-            mass = weigh_row(row, work, top, scale)
+            mass = weigh_row(row, work, top, scale, np.True_)
             goal = p * mass
             count = _cover(row, work, top, scale, goal, (1 - p) * mass)
         else:
@@ -133,7 +133,7 @@ def _draw(
 ) -> tuple[int, float]:
     """Return the token at which the running mass passes `u`, and its log-probability."""
     if count == WHOLE_ROW:
-        values, blocks, mass = work.copy, row.blocks, weigh_row(row, work, top, scale)
+        values, blocks, mass = work.copy, row.blocks, weigh_row(row, work, top, scale, np.False_)
     else:
         values, blocks = work.values, (count + BLOCK - 1) >> 6
         mass = weigh(values, count, work.masses, top, scale)
@@ -221,7 +221,7 @@ def score_rows(
         if top == np.inf:
             mass = float(gather(row, work, top, row.vocab))
         else:
-            mass = weigh_row(row, work, top, 1 / LN_2)
+            mass = weigh_row(row, work, top, 1 / LN_2, np.False_)
         for place in range(count + 1):
             logits[index, place] = logit = own(row, work, ids[index, place])
             logprobs[index, place] = (0.0 if logit == top else logit - top) - np.log(mass)

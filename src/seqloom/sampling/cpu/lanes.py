@@ -172,6 +172,11 @@ def nan_bits(builder: Value, lanes: Value) -> Value:
 
 @operation(types.float64)
 def total(builder: Value, lanes: Value) -> Value:
+    return convert(builder, _fold(builder, lanes, builder.fadd), F64)
+
+
+@operation(types.float64)
+def precise_total(builder: Value, lanes: Value) -> Value:
     """Add the lanes in float64: a wide nucleus ends among tokens below float32's rounding."""
     if lanes.type.element != F64:
         lanes = builder.fpext(lanes, ir.VectorType(F64, lanes.type.count))

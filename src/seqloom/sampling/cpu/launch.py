@@ -3,6 +3,7 @@
 import struct
 import sys
 import threading
+from array import array
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import lru_cache
@@ -22,7 +23,10 @@ from seqloom.sampling.state import State
 from seqloom.threads import core_count, shared_pool
 
 LOGITS_A_THREAD = 2**20  # fewer take less time than waking the thread does
-_write_job = struct.Struct(f"{len(JOB)}q").pack_into
+
+# A job is written in the sections that job.py gives a line each; most are packed beforehand.
+_write_job = struct.Struct("56s q 32s 48s 3q").pack_into
+_pack_extras = struct.Struct("6q").pack
 
 
 class _Workspace:
@@ -33,16 +37,18 @@ class _Workspace:
         self.job_address = address_of(np.frombuffer(self.job))
         self.token = np.zeros(1, np.int64)
         self.token_address = address_of(self.token)
-        self.scratches = {real: np.zeros((PARTS, 0), real) for real in (np.float32, np.float64)}
+        self.scratches = dict.fromkeys((np.float32, np.float64), (0, np.zeros(0)))
 
     def scratch(self, real: Any, vocab: int) -> NDArray[Any]:
-        scratch = self.scratches[real]
-        if scratch.shape[1] < vocab + 3 * BLOCK:  # a list's padding passes the row's end
-            # Parts start on cache lines, and at different places in a page.
-            size = (vocab // 1024 + 1) * 1024 + 5 * BLOCK
+        capacity, scratch = self.scratches[real]
+        if capacity < vocab:
+            # The extra blocks take a list's padding, and spread the parts over the cache's sets.
+            capacity = -(-vocab // 1024) * 1024
+            size = capacity + 3 * BLOCK
             memory = np.zeros(PARTS * size + BLOCK, real)
             skip = -address_of(memory) % 64 // memory.itemsize
-            scratch = self.scratches[real] = memory[skip : skip + PARTS * size].reshape(PARTS, size)
+            scratch = memory[skip : skip + PARTS * size].reshape(PARTS, size)
+            self.scratches[real] = capacity, scratch
         return scratch
 
 
@@ -56,19 +62,20 @@ _thread = _PerThread()
 
 @lru_cache(maxsize=256)
 def _layout(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
-    """Return the job's fields for such logits, their working type, and whether to copy them."""
+    """Return such logits' job fields, rows, vocab and working type, and whether to copy them."""
     rows, vocab = inputs.measure_logits(shape, dtype)
     name = inputs.type_name(dtype)
     if not isinstance(dtype, np.dtype):  # torch counts strides in elements
         strides = tuple(stride * dtype.itemsize for stride in strides)
     storage = {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(name, NATIVE)
     real = np.float64 if name == "float64" else np.float32
-    return strides[0], storage, rows, vocab, real, vocab > 1 and strides[-1] != dtype.itemsize
+    scattered = vocab > 1 and strides[-1] != dtype.itemsize
+    return struct.pack("4q", strides[0], storage, rows, vocab), rows, vocab, real, scattered
 
 
-def _rows_of(array: NDArray[Any]) -> tuple[int, int]:
+def _rows_of(rows: NDArray[Any]) -> tuple[int, int]:
     """Return the address and row stride of a contiguous array; one row serves for all."""
-    return address_of(array), array.strides[0] if array.ndim == 2 and len(array) > 1 else 0
+    return address_of(rows), rows.strides[0] if rows.ndim == 2 and len(rows) > 1 else 0
 
 
 def _bitmask(allowed: NDArray[Any]) -> NDArray[Any]:
@@ -80,31 +87,50 @@ def _bitmask(allowed: NDArray[Any]) -> NDArray[Any]:
     return words
 
 
-def run(
-    state: State, logits: Array, history: Any, allowed: Any, uniform: Any, want: int, top: int
-) -> Any:
-    """Serve one call on a NumPy array or a CPU tensor. It is one function to keep calls short."""
-    if is_array := isinstance(logits, np.ndarray):
-        shape, strides, address = logits.shape, logits.strides, address_of(logits)
-    else:
-        shape, strides, address = logits.shape, logits.stride(), logits.data_ptr()
-    stride, storage, rows, vocab, real, scattered = _layout(shape, strides, logits.dtype)
-    if scattered:
-        logits = np.ascontiguousarray(logits) if is_array else logits.contiguous()
-        return run(state, logits, history, allowed, uniform, want, top)
-    if not address:
-        raise SeqloomError(f"logits is a {type(logits).__name__} with no memory. Pass a plain one.")
-
+def _extras(history: Any, allowed: Any, uniform: Any, rows: int, vocab: int) -> tuple[bytes, Any]:
+    """Return the job's fields for these arguments, and the arrays that must outlive the job."""
     given = given_stride = given_count = mask = mask_stride = uniforms = 0
     if history is not None:
-        history = np.ascontiguousarray(inputs.read_history(history, rows), np.int64)
-        (given, given_stride), given_count = _rows_of(history), history.shape[-1]
+        history, given, given_stride, given_count = _history(history, rows)
     if allowed is not None:
         allowed = _bitmask(inputs.read_allowed(allowed, rows, vocab))
         mask, mask_stride = _rows_of(allowed)
     if uniform is not None:
         uniform = np.full(rows, inputs.read_uniform(uniform, rows))
         uniforms = address_of(uniform)
+    fields = _pack_extras(given, given_stride, given_count, mask, mask_stride, uniforms)
+    return fields, (history, allowed, uniform)
+
+
+def _history(history: Any, rows: int) -> tuple[Any, int, int, int]:
+    """Return int64 ids, their address, their row stride and their count a row."""
+    if type(history) is list and history and type(history[0]) is int:
+        try:  # the usual case, at a third of NumPy's cost
+            packed = array("q", history)
+            return packed, packed.buffer_info()[0], 0, len(packed)
+        except (TypeError, OverflowError):
+            pass
+    ids = np.ascontiguousarray(inputs.read_history(history, rows), np.int64)
+    return ids, *_rows_of(ids), ids.shape[-1]
+
+
+def run(
+    state: State, logits: Array, history: Any, allowed: Any, uniform: Any, want: int, top: int
+) -> Any:
+    """Serve one call on a NumPy array or a CPU tensor. It is one function to keep calls short."""
+    if is_array := type(logits) is np.ndarray:
+        shape, strides, address = logits.shape, logits.strides, address_of(logits)
+    else:
+        shape, strides, address = logits.shape, logits.stride(), logits.data_ptr()
+    layout, rows, vocab, real, scattered = _layout(shape, strides, logits.dtype)
+    if scattered:
+        logits = np.ascontiguousarray(logits) if is_array else logits.contiguous()
+        return run(state, logits, history, allowed, uniform, want, top)
+    if not address:
+        raise SeqloomError(f"logits is a {type(logits).__name__} with no memory. Pass a plain one.")
+    extras = b""  # packs as zeros
+    if history is not None or allowed is not None or uniform is not None:
+        extras, _arrays = _extras(history, allowed, uniform, rows, vocab)
     state.prepare(rows, vocab, history is None and want != FILTERED)
 
     space = _thread.workspace
@@ -120,10 +146,8 @@ def run(
     elif want == FILTERED:
         reals = np.full(shape, -np.inf, real)
         filtered = address_of(reals)
-    _write_job(
-        *(space.job, 0, *state.addresses, address, stride, storage, rows, vocab, given),
-        *(given_stride, given_count, mask, mask_stride, uniforms, drawn, logprobs, filtered),
-    )
+    _write_job(space.job, 0, state.job_fields, address, layout, extras, drawn, logprobs, filtered)
+
     if rows == 1 or rows * vocab < 2 * LOGITS_A_THREAD:
         lowest = sample_rows(space.job_address, 0, rows, space.scratch(real, vocab))
     else:

@@ -22,7 +22,7 @@ from seqloom.sampling.cpu.codegen import (
     reals_at,
 )
 from seqloom.sampling.cpu.job import Work
-from seqloom.sampling.cpu.lanes import BLOCK, NATIVE
+from seqloom.sampling.cpu.lanes import BFLOAT16, BLOCK, FLOAT16, NATIVE
 
 
 class Row(NamedTuple):
@@ -102,6 +102,16 @@ def penalise(
 
 
 @helper
+def _scan(row: Row, work: Work, storage: int) -> int:
+    row, nans = Row(row.logits, storage, row.vocab, row.blocks), 0
+    for block in range(row.blocks):
+        logits = read(row, work, block)
+        nans |= lanes.nan_bits(logits)
+        work.peaks[block] = lanes.largest(logits)
+    return nans
+
+
+@helper
 def find_peaks(row: Row, work: Work, allowed: int) -> float:
     """Fill `work.peaks`, under the bitmask at `allowed` if any. Return the top logit, or NaN."""
     nans = 0
@@ -118,11 +128,12 @@ def find_peaks(row: Row, work: Work, allowed: int) -> float:
                 lanes.store(work.copy, block * BLOCK, logits)
                 work.copied[block] = 1
             work.peaks[block] = lanes.largest(logits)
+    elif row.storage == NATIVE:  # a loop for each constant, so that none tests the storage
+        nans = _scan(row, work, np.int64(NATIVE))
+    elif row.storage == BFLOAT16:
+        nans = _scan(row, work, np.int64(BFLOAT16))
     else:
-        for block in range(row.blocks):
-            logits = read(row, work, block)
-            nans |= lanes.nan_bits(logits)
-            work.peaks[block] = lanes.largest(logits)
+        nans = _scan(row, work, np.int64(FLOAT16))
     for block in range(row.blocks, row.blocks + BLOCK):
         work.peaks[block] = -np.inf
     top = -np.inf
@@ -133,13 +144,14 @@ def find_peaks(row: Row, work: Work, allowed: int) -> float:
 
 
 @routine
-def weigh_row(row: Row, work: Work, top: float, scale: float) -> float:
+def weigh_row(row: Row, work: Work, top: float, scale: float, precise: bool) -> float:
     """Fill `work.masses` for the whole row, and return their sum."""
     mass = 0.0
     for block in range(row.blocks):
         part = 0.0
         if work.peaks[block] > -np.inf:
-            part = lanes.total(lanes.weights(read(row, work, block), top, scale))
+            weights = lanes.weights(read(row, work, block), top, scale)
+            part = lanes.precise_total(weights) if precise else lanes.total(weights)
         work.masses[block] = part
         mass += part
     return mass
