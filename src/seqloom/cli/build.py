@@ -75,7 +75,7 @@ def build(
     if len(paths) < 2:
         raise SeqloomError("Give a source and then the store's path: seqloom build a.jsonl a.loom")
     *sources, path = paths
-    roles = _pairs("--special-ids", options.comma_separated(special_ids), "pad=0")
+    roles = _pairs("--special-ids", options.comma_separated(special_ids), "pad=0") or {}
     frames = [entry.partition("=") for entry in sentences or ()]
     given = {
         "tokenizer": tokenizer,
@@ -87,7 +87,7 @@ def build(
         "end_token": end_token,
         "ids": options.comma_separated(ids),
         "loss_mask": loss_mask,
-        "special_ids": roles and {k: int(v) if v.isdecimal() else v for k, v in roles.items()},
+        "special_ids": {k: int(v) if v.isdecimal() else v for k, v in roles.items()} or None,
         "keep": options.comma_separated(keep),
         **options.reading(format, delimiter, encoding, names, split),
         "markers": _pairs("--markers", markers, "'<mask>=<unused0>'"),

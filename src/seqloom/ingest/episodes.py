@@ -58,6 +58,8 @@ def build_episodes(
 class _Episodes:
     """The one part of the source, and the work on its blocks."""
 
+    threads = 1
+
     def __init__(self, recordings: Iterable[Recording]) -> None:
         rest, seen = iter(recordings), []
         for recording in rest:

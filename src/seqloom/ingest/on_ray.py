@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from seqloom.errors import SeqloomError
-from seqloom.ingest.pieces import Assignment, Piece, Work, run_here
+from seqloom.ingest.pieces import Assignment, Piece, Work, no_progress, run_here
 from seqloom.store.folder import Folder, Unreachable, is_refusal
 
 RETRIES = 10  # Ray Data's own default is endless, also for a part that kills every worker
@@ -95,7 +95,7 @@ def build_part(
     outcome: list[Piece] | Exception
     try:
         assignments = [pickle.loads(item["assignment"])]
-        outcome = list(run_here(_loaded(work), assignments, folder, data, shard_bytes, int))
+        outcome = list(run_here(_loaded(work), assignments, folder, data, shard_bytes, no_progress))
     except SeqloomError as error:
         outcome = error if is_refusal(error) else Unreachable(str(error))
     except OSError as error:

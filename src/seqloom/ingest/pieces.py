@@ -21,7 +21,7 @@ from seqloom.store.folder import Folder
 from seqloom.store.manifest import Column, File, checksum
 from seqloom.store.shards import shard_chunks
 from seqloom.store.stored import SKIPPED
-from seqloom.threads import map_ahead
+from seqloom.threads import core_count, map_ahead
 
 RECEIPTS = "receipts"
 SHARD_BYTES = 256 << 20
@@ -45,6 +45,7 @@ class Work(Protocol):
     """What turns a block into rows. `columns` need not know their final types yet."""
 
     columns: list[Column]
+    threads: int  # how many blocks may be encoded at once
 
     def encode(self, block: Any) -> Rows: ...
 
@@ -88,6 +89,10 @@ class Assignment:
     blocks: int = 0
 
 
+def no_progress(source_bytes: int) -> None:
+    """Stand in for a progress bar."""
+
+
 def drafts(
     work: Work,
     assignments: Iterable[Assignment],
@@ -95,7 +100,7 @@ def drafts(
     advance: Callable[[int], None],
     overlap: bool = True,
 ) -> Generator[Draft, None, None]:
-    """Yield full drafts in order. With `overlap`, a thread encodes while this one reads."""
+    """Yield full drafts in order. With `overlap`, other threads encode while this one reads."""
 
     def read() -> Iterator[tuple[Assignment, Any]]:
         for assignment in assignments:
@@ -106,8 +111,9 @@ def drafts(
     def encode(item: tuple[Assignment, Any]) -> tuple[Assignment, Rows | None]:
         return item[0], None if item[1] is None else work.encode(item[1])
 
-    draft = None
-    for assignment, rows in (map_ahead if overlap else map)(encode, read()):
+    threads, draft = min(work.threads, core_count()), None
+    results = map_ahead(encode, read(), threads, threads + 1) if overlap else map(encode, read())
+    for assignment, rows in results:
         if draft is None:
             draft = Draft(work.columns, assignment.number, assignment.index, assignment.blocks)
         if rows is None:
@@ -131,8 +137,9 @@ def piece_of(draft: Draft, batch: pa.RecordBatch | None, **files: File) -> Piece
         lists = (field.name for field in batch.schema if pa.types.is_large_list(field.type))
         tokens = {name: len(batch.column(name).values) for name in lists}
         schema = base64.b64encode(batch.schema.serialize()).decode()
-    place = draft.part, draft.index, draft.blocks, draft.ends_part
-    return Piece(*place, draft.tally, tokens, schema, **files)
+    return Piece(
+        draft.part, draft.index, draft.blocks, draft.ends_part, draft.tally, tokens, schema, **files
+    )
 
 
 def schema_of(text: str) -> pa.Schema:

@@ -31,6 +31,8 @@ class Recipe:
         self.optional: list[str] = []
         self.template: str | None = None
         self.printed_day: str | None = None  # for a template that prints the date
+        # An encoder uses every core, except while it holds the GIL. A second block fills that gap.
+        self.threads = 1 if request.chat is not None or request.completion else 2
         self._request = request
         self._dtype = "uint16" if (facts.vocab_size or 0) <= 2**16 else "uint32"
         self._makers: dict[str, Callable[[Columns], Encoded]] = {}
@@ -129,9 +131,9 @@ class Recipe:
         spelled = {name: e.spelled for name, e in tokens.items() if e.spelled is not None}
         counts = {
             "bad_rows": bad,
-            "blank_rows": block.blank_rows,
-            "empty_cells": block.empty_cells,
-            "spelled_rows": np.count_nonzero(np.logical_or.reduce([*spelled.values()])),
+            "blank_rows": int(block.blank_rows),
+            "empty_cells": int(block.empty_cells),
+            "spelled_rows": int(np.logical_or.reduce([*spelled.values()]).sum()),
         }
         asked = {
             column.name: np.flatnonzero(spelled[column.name][:ASKED_ROWS]).tolist()
@@ -140,7 +142,7 @@ class Recipe:
             and column.kind in ASKED_KINDS
             and self._request.special_text is None
         }
-        return Tally(rows, int(block.source_bytes), {k: int(n) for k, n in counts.items()}, asked)
+        return Tally(rows, int(block.source_bytes), counts, asked)
 
 
 def _encode(encoder: Any, name: str, columns: Columns) -> Encoded:

@@ -51,31 +51,32 @@ class Recording:
 
     def digest(self) -> str:
         """Return what changes whenever the episodes may have."""
-        contents = self._version or checksum(stretch.ids for stretch in self.stretches())
-        return digest_of(contents, self.width, checksum([self._stops]))
+        contents = self._version or checksum(np.ascontiguousarray(f) for _, f in self._read())
+        return digest_of(contents, self.frames.dtype.str, self.width, checksum([self._stops]))
 
     def stretches(self) -> Iterator[Stretch]:
         """Yield the episodes a few MB at a time, as uint16 or uint32."""
-        cuts = np.flatnonzero(np.diff(self._stops * self.width // BLOCK_TOKENS)) + 1
-        groups = np.split(self._steps, cuts) if len(cuts) else [self._steps]
-        counts = (int(group.sum()) for group in groups)
-        if isinstance(self.frames, StoredArray):
-            read = self.frames.stretches(self.width, counts)
-        else:
-            read = stretches_of(self.frames, self.width, counts)
         first = 0
-        for steps, frames in zip(groups, read, strict=True):
+        for steps, frames in self._read():
             yield Stretch(self._as_ids(frames, first), steps)
             first += len(frames)
 
+    def _read(self) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+        groups = [self._steps]
+        if self.tokens > BLOCK_TOKENS:
+            cuts = np.flatnonzero(np.diff(self._stops * self.width // BLOCK_TOKENS)) + 1
+            groups = np.split(self._steps, cuts)
+        counts = (int(group.sum()) for group in groups)
+        if isinstance(self.frames, StoredArray):
+            return zip(groups, self.frames.stretches(self.width, counts), strict=True)
+        return zip(groups, stretches_of(self.frames, self.width, counts), strict=True)
+
     def _as_ids(self, frames: NDArray[Any], first: int) -> NDArray[Any]:
-        if frames.dtype.kind == "i" and frames.min(initial=0) < 0:
-            wrong = frames < 0
-        elif (most := int(frames.max(initial=0))) > MAX_ID:
-            wrong = frames > MAX_ID
-        else:
+        # One pass finds every bit that any value has, the sign included.
+        if 0 <= (bits := int(np.bitwise_or.reduce(frames, axis=None))) <= MAX_ID:
             # Always a copy, since a generator may go on to refill the same array.
-            return np.array(frames, np.uint16 if most < 2**16 else np.uint32, order="C").ravel()
+            return np.array(frames, np.uint16 if bits < 2**16 else np.uint32, order="C").ravel()
+        wrong = (frames < 0) | (frames > MAX_ID)
         at = first * self.width + int(wrong.argmax())
         index = [int(number) for number in np.unravel_index(at, self.frames.shape)]
         raise SeqloomError(

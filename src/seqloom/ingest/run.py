@@ -3,6 +3,7 @@
 import tempfile
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ from seqloom.ingest.pieces import (
     Piece,
     Work,
     drafts,
+    no_progress,
     part_bytes_for,
     piece_of,
     run_here,
@@ -88,7 +90,7 @@ def _build_in_memory(job: Job) -> Store:
     slow = job.tokenizer is not None and any(
         c.kind not in ("ids", "kept") for c in job.work.columns
     )
-    with progress("Building", job.source_bytes) if slow else nullcontext(int) as advance:
+    with progress("Building", job.source_bytes) if slow else nullcontext(no_progress) as advance:
         parts = ledger.unfinished(job.parts(part_bytes), advance)
         for draft in drafts(job.work, parts, SHARD_BYTES, advance, overlap=slow):
             batches[draft.part, draft.index] = batch = draft.take_batch()
@@ -182,13 +184,18 @@ def _build(job: Job, folder: Folder, identity: str | None, overwrite: bool, engi
     try:
         for piece in _finished_pieces(folder, data):
             ledger.add(piece)
-        with progress(f"Building {Path(folder.place).name}", job.source_bytes) as advance:
+        with (
+            ThreadPoolExecutor(1) as aside,
+            progress(f"Building {Path(folder.place).name}", job.source_bytes) as advance,
+        ):
+            side_files = aside.submit(_write_side_files, folder, data, job.tokenizer)
             parts = ledger.unfinished(job.parts(part_bytes), advance)
             with closing(engine(job.work, parts, folder, data, shard_bytes, advance)) as pieces:
                 for piece in pieces:
                     ledger.add(piece)
+                    side_files.result()  # so that a tokenizer that cannot be saved fails early
         manifest = ledger.manifest(job.work.columns, job.facts, partial(_batch_of, folder, data))
-        files = [*manifest.files, *_write_side_files(folder, data, job.tokenizer)]
+        files = [*manifest.files, *side_files.result()]
     except BaseException as error:
         with suppress(OSError, SeqloomError):
             _abandon(folder, data, resumable=identity is not None and not is_refusal(error))
