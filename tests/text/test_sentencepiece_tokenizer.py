@@ -348,6 +348,7 @@ def test_saving_refuses_a_folder_that_reloads_differently(model_file, tmp_path):
     (tmp_path / "special_tokens_map.json").write_text('{"mask_token": "<stale>"}')
     with pytest.raises(SeqloomError, match="AutoTokenizer loads it with other"):
         SentencePieceTokenizer(model_file("stock")).save_pretrained(tmp_path)
+    assert SentencePieceTokenizer(model_file("stock")).save_pretrained(tmp_path, check=False)
 
 
 def test_bad_files_and_inputs_are_refused(model_file, shared, tmp_path):

@@ -133,14 +133,20 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         raise SeqloomError("Use SentencePieceTokenizer.train to train on another corpus.")
 
     def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *arguments: Any, **options: Any
+        self,
+        save_directory: str | os.PathLike[str],
+        *arguments: Any,
+        check: bool = True,
+        **options: Any,
     ) -> tuple[str, ...]:
         """Write a folder that `from_pretrained` and a plain `AutoTokenizer` both load.
 
-        Returns the files written. Raises SeqloomError if the folder reloads as another tokenizer.
+        Returns the files written. Unless `check=False`, the folder is loaded back, and it is a
+        SeqloomError if it gives another tokenizer.
         """
         if os.path.isfile(save_directory):
             raise SeqloomError(f"{save_directory} is a file. Name a folder to save into.")
+        self._checks_saving = check  # for `_save_pretrained`, which runs before any upload
         return tuple(super().save_pretrained(save_directory, *arguments, **options))
 
     def save_vocabulary(
@@ -177,7 +183,7 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         files = super()._save_pretrained(save_directory, file_names, legacy_format, filename_prefix)
         files += self.save_vocabulary(os.fspath(save_directory), filename_prefix)
         make_portable(config_file=Path(file_names[0]))
-        if not filename_prefix:  # no loader finds files with a prefix
+        if self._checks_saving and not filename_prefix:  # no loader finds files with a prefix
             files += tuple(check_reload(self, Path(save_directory)))
         return tuple(files)
 
