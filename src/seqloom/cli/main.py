@@ -8,6 +8,7 @@ from seqloom.cli.build import build
 from seqloom.cli.export import export
 from seqloom.cli.generate import generate
 from seqloom.cli.inspect import inspect
+from seqloom.cli.peek import peek
 from seqloom.cli.train_tokenizer import train_tokenizer
 from seqloom.cli.verify import verify
 from seqloom.errors import SeqloomError
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(build)
 app.command()(inspect)
+app.command()(peek)
 app.command()(verify)
 app.command()(export)
 app.command()(train_tokenizer)

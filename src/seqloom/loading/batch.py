@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from seqloom.store.store import Store
+    from seqloom.tasks.task import Task
+
 _NONE = np.empty((0, 2), np.int64)
+_SHOWN_EXAMPLES, _SHOWN_TOKENS = 8, 200
 
 
 class Batch(dict[str, Any]):
@@ -26,6 +31,8 @@ class Batch(dict[str, Any]):
     num_targets: int = 0
     loss_weight: float = 1.0
     _read_extra: Callable[[], dict[str, Any]] = dict
+    _store: "Store | None" = None  # for its tokenizer
+    _task: "Task | None" = None
 
     @cached_property
     def sources(self) -> NDArray[np.int64]:
@@ -45,6 +52,37 @@ class Batch(dict[str, Any]):
         for index, (start, length) in enumerate(self.spans.tolist()):
             ids[start : start + length] = index
         return torch.from_numpy(ids).view(like.shape).to(like.device)
+
+    def show(
+        self,
+        tokenizer: Any = None,
+        *,
+        examples: int | None = _SHOWN_EXAMPLES,
+        tokens: int | None = _SHOWN_TOKENS,
+        ids: bool = False,
+    ) -> None:
+        """Print each example as text, with trained, masked and padding tokens marked.
+
+        In a notebook it is HTML. No markup or escape code in the text takes effect.
+
+        tokenizer  anything that `build` takes; by default the store's. A batch that came from a
+                   worker process has no store, and with no tokenizer ids are shown
+        examples   how many of the first examples to show; None for all
+        tokens     the most to show of each, from its start and its end; None for all
+        ids        show ids, not text
+        """
+        from rich.console import Console
+
+        from seqloom.loading.view import View
+
+        View(self, tokenizer, examples, tokens, ids).print(Console())
+
+    def _repr_html_(self) -> str | None:
+        from seqloom.loading.view import View
+
+        if "input_ids" not in self:
+            return None
+        return View(self, None, _SHOWN_EXAMPLES, _SHOWN_TOKENS, False).html()
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         """Return this batch with its tensors on `device`."""
@@ -66,7 +104,8 @@ class Batch(dict[str, Any]):
             return _Tensor(tensor.numpy()) if tensor.is_cpu and tensor.dtype in _SENT else tensor
 
         attributes = {**vars(self), "extra": _moved(self.extra, plain)}
-        attributes.pop("_read_extra", None)
+        for name in ("_read_extra", "_store"):
+            attributes.pop(name, None)
         return type(self), (_moved(self, plain),), attributes
 
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
