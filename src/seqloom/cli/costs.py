@@ -1,0 +1,127 @@
+"""What a length limit and each way of batching cost, by the Loader's own tasks and planner."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqloom.checks import optional_number
+from seqloom.errors import SeqloomError
+from seqloom.groups import group_codes
+from seqloom.loading.options import Batching
+from seqloom.loading.stats import Stats, count_batches
+from seqloom.plan.arranging import Groups, SplitGroups
+from seqloom.plan.planner import make_plan
+from seqloom.plan.schedule import Schedule
+from seqloom.store.store import Store
+from seqloom.tasks.goals import Goals
+from seqloom.tasks.pieces import MOST_ROWS
+from seqloom.tasks.seq2seq import Seq2Seq
+from seqloom.tasks.task import Examples, Pack, Setting
+from seqloom.tasks.text import TextExamples
+from seqloom.threads import core_count, map_ahead
+
+_BATCH_SIZE = 8  # where neither it nor a budget is given
+
+
+@dataclass
+class Trial:
+    """A store and a task, to be batched in every way that the caps allow."""
+
+    store: Store
+    task: Any
+    batch_size: int | None
+    max_tokens: int | None
+    group: str | None
+    split_groups: SplitGroups
+
+    def report(self) -> dict[str, Any]:
+        """Return `limits`, the cost of each `overflow`, and of each way of `batching`, as JSON."""
+        optional_number("batch_size", self.batch_size)
+        optional_number("max_tokens", self.max_tokens)
+        task, report = self.task, {"limits": {}, "overflow": []}
+        if isinstance(task, Goals):
+            widest = int(task.examples([self.store], Setting()).widths[0, 0])
+        else:
+            choices = ["split"] * (not isinstance(task, Seq2Seq)) + ["truncate", "drop"]
+            task = self._with_limits(replace(task, overflow=task.overflow or choices[0]))
+            limits = {name: value for name, value in vars(task).items() if name.startswith("max_")}
+            widest = sum(limits.values())
+            cuts = [self._cut(replace(task, overflow=choice)) for choice in choices]
+            report = {"limits": limits, "overflow": cuts, "chosen_overflow": task.overflow}
+        ways = self._ways(task, widest)
+        cores = min(core_count(), 4)  # each holds a plan of the whole store
+        costs = map_ahead(lambda way: self._cost(task, way), ways, cores, cores)
+        return {"task": type(task).__name__, **report, "batching": list(costs)}
+
+    def _with_limits(self, task: Any) -> Any:
+        """State the limits that the task would take from the budget or the tokenizer."""
+        examples = task.examples([self.store], Setting(self.max_tokens))
+        limits = {
+            limit.option: limit.length
+            if limit.length < MOST_ROWS
+            else max(int(side.lengths.max()), 2)
+            for limit, side in zip(examples.limits, examples.sides, strict=True)
+        }
+        return replace(task, **limits)
+
+    def _cut(self, task: Any) -> dict[str, Any]:
+        try:
+            examples = task.examples([self.store], Setting())
+        except SeqloomError as error:
+            return {"overflow": task.overflow, "refused": str(error)}
+        sizes = {"examples": len(examples), "tokens": examples.token_count}
+        return {"overflow": task.overflow, **sizes, **asdict(examples.costs)}
+
+    def _ways(self, task: Any, widest: int) -> Iterator[dict[str, Any]]:
+        """Yield options of the Loader, and the task's `pad_to`, that all keep to one budget."""
+        budget = self.max_tokens or (self.batch_size or _BATCH_SIZE) * widest
+        batch_size = self.batch_size or max(budget // widest, 1)
+        if isinstance(task, Goals):
+            yield {"batch_size": batch_size}
+            return
+        yield {"batch_size": batch_size, "pad_to": "max"}
+        yield {"batch_size": batch_size}
+        yield {"max_tokens": budget}
+        if not isinstance(task, Seq2Seq):
+            yield {"max_tokens": budget, "pack": True}
+            yield {"max_tokens": budget, "pack": "flat"}
+
+    def _cost(self, task: Any, way: dict[str, Any]) -> dict[str, Any]:
+        task = replace(task, pad_to=way["pad_to"]) if "pad_to" in way else task
+        try:
+            stats = self._stats(task, way.get("batch_size"), way.get("max_tokens"), way.get("pack"))
+        except SeqloomError as error:
+            return {"options": way, "refused": str(error)}
+        names = ("examples", "batches", "tokens", "slots", "padding", "split_groups")
+        return {"options": way, **{name: getattr(stats, name) for name in names}}
+
+    def _stats(
+        self, task: Any, batch_size: int | None, max_tokens: int | None, pack: Pack | None
+    ) -> Stats:
+        """Return the stats of a shuffled Loader's first epoch, with seed 0 on one rank."""
+        batching = Batching(
+            batch_size, max_tokens, pack or False, self.group, self.split_groups, True, 0, False
+        )
+        examples = task.examples([self.store], batching.setting)
+        caps, groups = batching.caps(examples.row_length), self._groups(examples)
+        plan = make_plan(examples.widths, caps, groups, shuffle=True, seed=0, drop_short=False)
+        schedule = Schedule(plan.epoch(0), 0, 1, False, False)
+        fields = count_batches(schedule, examples.widths, groups, caps, examples.multiple)
+        return Stats(**fields, tokens=examples.token_count)
+
+    def _groups(self, examples: Examples) -> Groups | None:
+        if (group := self.group) is None or not isinstance(examples, TextExamples):
+            return None
+
+        def name_of(example: int) -> str:
+            return f"the {group} of row {examples.rows[example]}"
+
+        return Groups(self._row_groups[examples.rows], name_of, self.split_groups)
+
+    @cached_property
+    def _row_groups(self) -> NDArray[np.int32]:
+        return group_codes(self.store.group_ids(self.group or ""))[0]
