@@ -147,7 +147,7 @@ def memory(folder: Path, megabytes: int, formats: list[str]) -> None:
     """Read a quarter-size and a full-size file of each format, each in a new process."""
     texts = corpus_texts()
     copies = max(4, round(megabytes * 1e6 / pa.array(texts).nbytes))
-    print(f"\n{'format':12}{'MB':>8}{'seconds':>10}{'peak MB beyond the imports':>30}")
+    print(f"\n{'format':12}{'MB':>8}{'CPU s':>10}{'peak MB beyond the imports':>30}")
     for format in formats:
         for count in (copies // 4, copies):
             path = write(folder / f"large.{format}", texts, count)
@@ -165,9 +165,9 @@ def measure(path: Path) -> None:
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1000
 
-    before, start = peak_megabytes(), time.perf_counter()
+    before, start = peak_megabytes(), time.process_time()
     rows = sum(map(len, blocks(path, Cells.TEXT)))
-    print(json.dumps([rows, time.perf_counter() - start, peak_megabytes() - before]))
+    print(json.dumps([rows, time.process_time() - start, peak_megabytes() - before]))
 
 
 def main() -> None:

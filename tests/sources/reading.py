@@ -1,12 +1,18 @@
 """Reads a whole source into plain Python, for the tests to compare."""
 
+import json
 from dataclasses import dataclass, field
 from unittest.mock import patch
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
 
 from seqloom.sources.blocks import Cells
 from seqloom.sources.source import ReadOptions, open_source
 
 TEXT, SENTENCES, IDS, OBJECT, PLAIN = Cells
+TEXTS = [f"row {at} " + "é" * (at % 7) for at in range(300)]
 
 
 @dataclass
@@ -67,3 +73,24 @@ def saved(folder, name, content):
 def blocks_of(size):
     """Make files come in chunks of `size` bytes."""
     return patch("seqloom.sources.streams.BLOCK_BYTES", size)
+
+
+def as_file(format):
+    """Return TEXTS, with row numbers where the format has columns, as a file's bytes."""
+    table, sink = pa.table({"id": range(len(TEXTS)), "text": TEXTS}), pa.BufferOutputStream()
+    if format == "parquet":
+        pq.write_table(table, sink, row_group_size=40)
+    elif format in ("feather", "arrow"):
+        with (pa.ipc.new_stream if format == "arrow" else pa.ipc.new_file)(
+            sink, table.schema
+        ) as to:
+            to.write_table(table, 40)
+    elif format in ("csv", "tsv"):
+        options = pyarrow.csv.WriteOptions(delimiter="," if format == "csv" else "\t")
+        pyarrow.csv.write_csv(table, sink, options)
+    elif format == "json":
+        sink.write(json.dumps(table.to_pylist()).encode())
+    else:
+        lines = TEXTS if format == "txt" else map(json.dumps, table.to_pylist())
+        sink.write("\n".join(lines).encode())
+    return sink.getvalue().to_pybytes()

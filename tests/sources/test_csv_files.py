@@ -29,6 +29,7 @@ AS_SAVED = {
     "index": ',question,answer\n0,"Why, then?","a ""b"""\n1,007,null\n',
     "order": 'answer,question\n"a ""b""","Why, then?"\nnull,007\n',
     "spaces": 'question, answer\n"Why, then?", "a ""b"""\n007, null\n',
+    "spaces but before quotes": 'question, answer\n"Why, then?","a ""b"""\n007, null\n',
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
 }
 
@@ -129,6 +130,10 @@ def test_the_obvious_column_is_found_past_indices_and_titles(save, content):
     assert list(read(save("a.csv", content)).columns.values()) == [["x"]]
 
 
+def test_a_row_is_not_taken_for_the_header_under_another_delimiter(save):
+    assert read(save("a.csv", "id;text\n1;one\n2;plain, text\n"))["text"] == ["one", "plain, text"]
+
+
 def test_a_name_that_fits_two_columns_is_refused_unless_exact(save):
     assert read(save("a.csv", "Text,text\na,b\n"), ["text"])["text"] == ["b"]
     with pytest.raises(SeqloomError, match="fits 2 columns"):
@@ -143,6 +148,8 @@ def test_a_name_that_fits_two_columns_is_refused_unless_exact(save):
         (["1", "2", "007"], ["1", "2", "007"]),
         (["0.5", str(2**53 + 1)], ["0.5", str(2**53 + 1)]),
         (["1", str(2**64)], ["1", str(2**64)]),
+        (["NA", "0E+00", "n/a"], [None, 0.0, None]),
+        (["NA", "None"], ["NA", "None"]),
         (["True", "FALSE"], [True, False]),
         (["[1, 2]", "[-0.5 1.]", ""], [[1.0, 2.0], [-0.5, 1.0], None]),
     ],
@@ -159,3 +166,9 @@ def test_ids_and_masks_are_read_from_list_cells(save):
     assert result["ids"] == [[1, 70000], [1, 0], [1, 0]]
     assert result.bad_lines == [5, 6, 7]
     assert read(save("b.csv", "ids\n[0x1F]\n"), {"ids": IDS}).bad_lines == [2]
+
+
+def test_quotes_that_chain_every_line_to_the_next_give_bad_rows(save):
+    result = read(save("a.csv", "a,b\n" + 'x","y\n' * 100_000), ["a", "b"])
+    assert len(result.bad) > 1000
+    assert result["a"] == []

@@ -1,42 +1,18 @@
 import gzip
-import json
 import lzma
 import os
 import pickle
 
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet as pq
 import pytest
 
 from seqloom import SeqloomError
 from seqloom.sources.blocks import MAX_ROW_BYTES
 from seqloom.sources.source import ReadOptions, open_source
-from tests.sources.reading import TEXT, read, read_parts
+from tests.sources.reading import TEXT, TEXTS, as_file, read, read_parts
 
-TEXTS = [f"row {at} " + "é" * (at % 7) for at in range(300)]
 FORMATS = ["txt", "csv", "tsv", "json", "jsonl", "parquet", "feather", "arrow"]
 PACKERS = {"gz": gzip.compress, "zst": pa.Codec("zstd").compress, "xz": lzma.compress}
-
-
-def as_file(format):
-    table, sink = pa.table({"id": range(len(TEXTS)), "text": TEXTS}), pa.BufferOutputStream()
-    if format == "parquet":
-        pq.write_table(table, sink, row_group_size=40)
-    elif format in ("feather", "arrow"):
-        with (pa.ipc.new_stream if format == "arrow" else pa.ipc.new_file)(
-            sink, table.schema
-        ) as to:
-            to.write_table(table, 40)
-    elif format in ("csv", "tsv"):
-        options = pyarrow.csv.WriteOptions(delimiter="," if format == "csv" else "\t")
-        pyarrow.csv.write_csv(table, sink, options)
-    elif format == "json":
-        sink.write(json.dumps(table.to_pylist()).encode())
-    else:
-        lines = TEXTS if format == "txt" else map(json.dumps, table.to_pylist())
-        sink.write("\n".join(lines).encode())
-    return sink.getvalue().to_pybytes()
 
 
 @pytest.mark.parametrize("packing", PACKERS)

@@ -79,6 +79,7 @@ def test_two_sentences(cell):
         "['\\ud800']",
         "['\\U00110000']",
         "['a\\",
+        "array([][",
         "[print('a')]",
         "sorted(['b', 'a'])",
         "[" * 100_000,

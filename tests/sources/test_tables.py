@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import datasets
@@ -7,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from seqloom import SeqloomError
 from seqloom.sources.source import open_source
@@ -135,3 +137,19 @@ def test_a_generator_may_refill_one_row():
 def test_what_is_no_source_is_refused(source, message):
     with pytest.raises(SeqloomError, match=message):
         open_source(source)
+
+
+@pytest.mark.parametrize("wrap", [list, np.array, torch.tensor])
+def test_rollouts_keep_their_numbers_exactly(wrap):
+    rows = [{"ids": [1, 70_000], "mask": [False, True], "logps": [-0.5, -1.25]}] * 2
+    wanted = {"ids": IDS, "mask": IDS, "logps": PLAIN}
+    result = read(({key: wrap(cell) for key, cell in row.items()} for row in rows), wanted)
+    assert [cells[1] for cells in result.columns.values()] == [[1, 70_000], [0, 1], [-0.5, -1.25]]
+    assert read([{"ids": wrap([1])}, {"ids": wrap([2, 2.5])}], {"ids": IDS}).bad_lines == [1]
+
+
+def test_an_iterable_is_read_only_as_far_as_its_blocks_are():
+    [part] = open_source({"text": "x" * 1000} for _ in itertools.count()).parts(
+        {"text": TEXT}, 2**40
+    )
+    assert 0 < len(next(part.blocks())) < 10_000

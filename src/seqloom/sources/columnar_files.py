@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +21,9 @@ from seqloom.sources.streams import Piece, compression_of, open_raw, unpacked
 
 MAX_BLOCK_ROWS = 1 << 16
 _FIRST_BATCH_ROWS = 64
+
+# A file is opened several times running. Its copy goes when its source does.
+_last_copy: WeakKeyDictionary[File, Any] = WeakKeyDictionary()
 
 
 def rows_a_block(rows: int, size_bytes: int) -> int:
@@ -165,7 +169,11 @@ def _seekable(file: File) -> Iterator[Any]:
         if file.can_seek and compression is None:
             yield raw
             return
-        with tempfile.TemporaryFile() as copy:
+        if (copy := _last_copy.get(file)) is None:
+            _last_copy.clear()
+            copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
             shutil.copyfileobj(unpacked(raw, compression), copy, BLOCK_BYTES)
-            copy.seek(0)
-            yield copy
+            copy.flush()
+            _last_copy[file] = copy
+        with open(copy.name, "rb") as reopened:
+            yield reopened

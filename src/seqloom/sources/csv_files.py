@@ -104,5 +104,8 @@ class CsvReader:
             )
         column = names[facts[CELLS]] if facts[CELLS] < len(names) else None
         if facts[STATE] == UNCLOSED:
-            return column, "the cell opens a quote that never closes"
+            return (
+                column,
+                "the cell opens a quote that never closes within the limit on a row's size",
+            )
         return column, 'text follows the closing quote (a quote inside a quoted cell is written "")'

@@ -39,6 +39,9 @@ class _Row(NamedTuple):
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
 
+    def spells(self, names: list[str]) -> bool:
+        return has_all((cell.strip(' "') for cell in self.cells), names)
+
 
 def learn_layout(file: File, request: Request) -> Layout | None:
     """Return the layout under which the file has the wanted columns, else the likeliest one.
@@ -58,11 +61,13 @@ def learn_layout(file: File, request: Request) -> Layout | None:
         return None
     if options.names:
         return _headless(file, samples, list(options.names), int(bool(hint)))
+    # The highest row wins: under a wrong delimiter, a later row may look like the header.
+    places = [(at, delimiter) for at in range(_SAMPLE_ROWS) for delimiter in samples]
     for names in [request.required] if request.wanted else [[name] for name in OBVIOUS]:
-        for delimiter, rows in samples.items():
-            for at, row in enumerate(rows):
-                if has_all(row.cells, names) and _are_titles(rows[:at], row):
-                    return _with_header(file, delimiter, rows[at:])
+        for at, delimiter in places:
+            rows = samples[delimiter]
+            if at < len(rows) and rows[at].spells(names) and _are_titles(rows[:at], rows[at]):
+                return _with_header(file, delimiter, rows[at:])
     delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter]))
     rows = samples[delimiter]
     if not rows:
@@ -106,7 +111,7 @@ def _cell(head: Bytes, start: int, end: int) -> str:
 def _are_titles(rows: list[_Row], header: _Row) -> bool:
     """Say whether `rows` may stand above `header` without being data."""
     return all(
-        row.cells[0].startswith(("#", "```"))
+        row.cells[0].startswith("#")
         or row.filled < header.filled
         or (row.filled == 1 and at == 0 and header.record > rows[-1].record + 1)
         for at, row in enumerate(rows)
@@ -114,13 +119,9 @@ def _are_titles(rows: list[_Row], header: _Row) -> bool:
 
 
 def _regularity(rows: list[_Row]) -> int:
-    """Count the rows of the commonest width, if that width is over one and has a header."""
-    width, count = _commonest_width(rows)
-    return count if width > 1 and len(rows[_likely_header(rows)].cells) > 1 else 0
-
-
-def _commonest_width(rows: list[_Row]) -> tuple[int, int]:
-    return (Counter(len(row.cells) for row in reversed(rows)).most_common(1) or [(0, 0)])[0]
+    """Count the rows of the commonest width over one, if the header too has several cells."""
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    return max(widths.values()) if widths and len(rows[_likely_header(rows)].cells) > 1 else 0
 
 
 def _likely_header(rows: list[_Row]) -> int:
@@ -143,7 +144,8 @@ def _with_header(file: File, delimiter: str, rows: list[_Row]) -> Layout:
     least = max(at for at, name in enumerate(names) if name.strip()) + 1
     all_quoted = _ALL_QUOTED.match(header.written) is not None
     dialect = Dialect(delimiter, least, least, loose=delimiter == "\t" and not all_quoted)
-    if least > 1 and all(_is_padded(row, least) for row in rows):
+    unquoted = [row for row in rows[1:] if f'{delimiter}"'.encode() not in row.written]
+    if least > 1 and all(_is_padded(row, least) for row in (header, *unquoted)):
         dialect = replace(dialect, padded=True)
     if dialect.padded or all_quoted:
         names = [name.strip().strip('"') for name in names]
@@ -168,7 +170,7 @@ def _headless(
 
     usual, best = next(iter(samples)), max(map(fitting, samples))
     fits = [delimiter for delimiter in samples if best and fitting(delimiter) == best]
-    if len(names) > 1 and len(fits) > 1:
+    if len(names) > 1 and len(fits) > 1 and fits[0] != "\t":
         raise SeqloomError(
             f"{file.name} splits into {len(names)} columns at each of {listed(fits)}. "
             "Pass the right one as delimiter=."

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqloom.compiled import helper, kernel
 from seqloom.sources.blocks import MAX_ROW_BYTES
 from seqloom.sources.scanning import (
     CR,
@@ -23,7 +22,9 @@ from seqloom.sources.scanning import (
     count_line_ends,
     find,
     past_line_end,
+    scanner,
     skip_spaces,
+    step,
 )
 from seqloom.sources.streams import whole_lines
 
@@ -51,7 +52,7 @@ class Records(NamedTuple):
     spans: Offsets  # (slots, records, 2), as `gather` takes them; empty unless the record is good
 
 
-@helper
+@step
 def _closing_quote(data: Bytes, at: int) -> tuple[int, bool]:
     """Return where the cell whose text starts at `at` closes, and whether it has doubled quotes."""
     end = find(data, at, len(data), (QUOTE,))
@@ -61,7 +62,7 @@ def _closing_quote(data: Bytes, at: int) -> tuple[int, bool]:
     return end, doubled
 
 
-@helper
+@step
 def _record(
     data: Bytes,
     at: int,
@@ -78,7 +79,8 @@ def _record(
     needs_quotes = False
     while True:
         start, doubled = at, False
-        if quoting and at < size and data[at] == QUOTE:
+        # Far too many cells mean unpaired quotes, which could join every line to the file's end.
+        if quoting and cells < most + 64 and at < size and data[at] == QUOTE:
             start += 1
             end, doubled = _closing_quote(data, start)
             if end == size:
@@ -103,7 +105,7 @@ def _record(
         at += 2 if padded and at + 1 < size and data[at + 1] == SPACE else 1
 
 
-@helper
+@step
 def _is_plain_rows(data: Bytes, at: int, stop: int, width: int) -> bool:
     """Say whether each line in [at, stop) is a whole row with `width` cells, or empty."""
     while at < stop:
@@ -117,7 +119,7 @@ def _is_plain_rows(data: Bytes, at: int, stop: int, width: int) -> bool:
     return True
 
 
-@kernel
+@scanner
 def _scan(
     data: Bytes,
     final: bool,
@@ -164,7 +166,7 @@ def find_records(
 
     Returns how many bytes they take, too.
     """
-    data = whole_lines(data, final)
+    is_past_limit, data = len(data) > MAX_ROW_BYTES + 2, whole_lines(data, final)
     capacity = limit or count_line_ends(data) + 1
     slots = np.full(max(columns, default=-1) + 1, -1, np.int64)
     slots[columns] = range(len(columns))
@@ -180,6 +182,6 @@ def find_records(
         int(dialect.loose),
     )
     used, count = _scan(data, final, layout, slots, facts, spans)
-    if used == 0 and len(data) > MAX_ROW_BYTES // 2:  # a quote this far from its pair has none
+    if used == 0 and is_past_limit:  # a quote this far from its pair has none
         used, count = _scan(data, True, layout, slots, facts[:1], spans)
     return used, Records(facts[:count], spans[:, :count])

@@ -120,12 +120,17 @@ class FileSource:
         kept = [name for name, kind in request.wanted.items() if kind is Cells.PLAIN]
         fitting = {name: list(WRITTEN_TYPES) for name in kept}
         files = [file for file in self._files if kept and file.format in _DELIMITED]
+        filled = set()
         for cells in chain.from_iterable(CsvReader(file, request).texts(kept) for file in files):
             for name, column in cells.items():
-                fitting[name] = [t for t in fitting[name] if parse_written(column, t) is not None]
+                parsed = {type_: parse_written(column, type_) for type_ in fitting[name]}
+                fitting[name] = [type_ for type_ in parsed if parsed[type_] is not None]
+                if any(parsed[type_].null_count < len(column) for type_ in fitting[name]):
+                    filled.add(name)
             if not any(fitting.values()):
                 break
-        return {name: [*types, pa.large_string()][0] for name, types in fitting.items()}
+        typed = {name: fitting[name][0] for name in filled if fitting[name]}
+        return dict.fromkeys(kept, pa.large_string()) | typed
 
     def _first_columns(self) -> tuple[File, list[str]]:
         for file in self._files:

@@ -27,7 +27,8 @@ _ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|bz2|xlsx?|ods)$")
 # What lies beside the data in a folder: hidden files, Spark's markers, a data set's own notes.
 _BESIDE_DATA = re.compile(
     r"(^|/)(\.|_SUCCESS$|_(common_)?metadata$|_temporary/|__MACOSX/|__pycache__/|[^/]*\.loom/"
-    r"|(README|LICEN[SC]E)(\.md|\.txt|\.rst)?$|(dataset_infos?|state)\.json$|Thumbs\.db$)"
+    r"|(README|LICEN[SC]E)(\.md|\.txt|\.rst)?$|Thumbs\.db$"
+    r"|dataset_infos?\.json$|cache-[0-9a-f]{16}\w*\.arrow$)"
 )
 _STAMP_KEYS = (
     "ETag",
@@ -72,7 +73,7 @@ def list_files(paths: Sequence[Any], format: str | None) -> list[File]:
     for path in paths:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise SeqloomError(f"A source's paths must each name a file or folder, got {path!r}.")
-        with reading(_without_secrets(os.fspath(path))):
+        with reading(_shown(os.fspath(path))):
             files += _list(os.fspath(path), format)
     return files
 
@@ -82,12 +83,12 @@ def reading(name: str) -> Iterator[None]:
     """Turn any failure to list, fetch or unpack `name` into a refusal that names it."""
     try:
         yield
-    except (SeqloomError, MemoryError):
+    except SeqloomError:
         raise
     except ImportError as error:
         raise SeqloomError(f"{name} needs a package that is not installed: {error}") from error
     except Exception as error:  # each file system and codec has exceptions of its own
-        cause = _without_secrets(str(error)).rstrip(". \n") or type(error).__name__
+        cause = _shown(str(error)).rstrip(". \n") or type(error).__name__
         raise SeqloomError(
             f"{name} cannot be read: {cause}. Check that it is whole, that it can be reached, "
             "and that its name or format= gives its real format."
@@ -101,12 +102,12 @@ def _list(given: str, format: str | None) -> Iterator[File]:
         system.invalidate_cache()  # an earlier listing would hide a change
     else:
         system, path = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(given))
-    found = _find(system, path, _without_secrets(given))
+    found = _find(system, path, _shown(given))
     for member in sorted(found):
         info = found[member]
         if info.get("islink"):
             info = system.info(os.path.realpath(member))
-        name = _without_secrets(given if member == path else _name(system, member, given))
+        name = _shown(given if member == path else _name(system, member, given))
         if info["type"] != "file":
             raise SeqloomError(f"{name} is not a regular file. Save it to one, and pass that.")
         stamp = [f"{key}={info[key]}" for key in _STAMP_KEYS if info.get(key)]
@@ -157,7 +158,13 @@ def _is_folder(path: str, info: dict[str, Any]) -> bool:
 def _in_folder(system: Any, folder: str, above: tuple[str, ...] = ()) -> dict[str, Any]:
     """List a folder's data files at any depth, through links that lead to no folder `above`."""
     found = {}
-    for key, info in system.find(folder, detail=True).items():
+    listing = system.find(folder, detail=True)
+    for key, info in listing.items():
+        if (
+            key.endswith("/state.json")
+            and key.replace("state.json", "dataset_info.json") in listing
+        ):
+            continue  # `datasets` saves the two together
         if key.endswith("/") or _BESIDE_DATA.search(key[len(folder.rstrip("/")) + 1 :]):
             continue
         if not _is_folder(key, info):
@@ -190,6 +197,8 @@ def _format(name: str) -> str:
     )
 
 
-def _without_secrets(text: str) -> str:
+def _shown(text: str) -> str:
+    """Return text without the passwords and signatures of URLs, or bytes that are no text."""
+    text = text.encode(errors="backslashreplace").decode()
     text = re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text)
     return re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", text)

@@ -14,20 +14,41 @@ from seqloom.sources.cells import expected
 from seqloom.sources.columnar_files import MAX_BLOCK_ROWS
 from seqloom.sources.names import has_all, lacks_columns, obvious, positions
 from seqloom.sources.options import ReadOptions, Request
-from seqloom.sources.values import too_deep
+from seqloom.sources.values import number_lists, too_deep
 
 _SEARCH_ROWS = 1000  # how far in a wanted key may first appear
 _SIMPLE = {str, int, float, bool, type(None)}
 
 
 @dataclass(frozen=True)
-class ReadPart:
-    """Blocks that have been read already."""
+class IterablePart:
+    """All of an iterable, which is read as the blocks are asked for."""
 
-    held: list[Block]
+    rows: Iterable[Any]
+    request: Request
+    keys: dict[str, Any]  # each wanted column's key in the rows
 
     def blocks(self) -> Iterator[Block]:
-        return iter(self.held)
+        run, size, first = [], 0, 0
+        for row in self.rows:
+            run.append(row)
+            size += sum(map(rough_size, row.values())) if isinstance(row, dict) else 8
+            if size >= BLOCK_BYTES or len(run) == MAX_BLOCK_ROWS:
+                yield self._block(run, first, size)
+                run, size, first = [], 0, first + len(run)
+        if run:
+            yield self._block(run, first, size)
+
+    def _block(self, rows: list[Any], first: int, size: int) -> Block:
+        faults: RowFaults = {}
+        required = [self.keys[name] for name in self.request.required]
+        for at, row in enumerate(rows):
+            if not isinstance(row, dict):
+                faults[at], rows[at] = (None, expected("a dict", row)), {}
+            elif row and row.keys().isdisjoint(required):
+                faults[at] = lacks_columns(row, self.request)
+        raw = {name: [row.get(key) for row in rows] for name, key in self.keys.items()}
+        return python_block(raw, self.request, "the source", first, size, faults)
 
 
 class IterableSource:
@@ -36,7 +57,7 @@ class IterableSource:
     size_bytes = None
 
     def __init__(self, rows: Iterable[Any]) -> None:
-        self._rows = map(_own, rows)
+        self._rows = map(_as_row if isinstance(rows, list | tuple) else _own, rows)
         self._seen = list(islice(self._rows, 1))
         if not self._seen:
             raise SeqloomError("The source yields no rows. Has it been iterated over already?")
@@ -62,23 +83,12 @@ class IterableSource:
             self._seen += islice(self._rows, _SEARCH_ROWS)
         found, keys = positions("The source", self.columns(), request), self._keys()
         keyed = {name: keys[found[name]] if name in found else name for name in wanted}
-        return self._parts(request, keyed, part_bytes)
+        return iter([IterablePart(chain(self._seen, self._rows), request, keyed)])
 
     def _keys(self) -> list[Any]:
         return list(
             dict.fromkeys(key for row in self._seen if isinstance(row, dict) for key in row)
         )
-
-    def _parts(self, request: Request, keys: dict[str, Any], part_bytes: int) -> Iterator[Part]:
-        held, size, first = [], 0, 0
-        for rows, rows_size in _runs(chain(self._seen, self._rows), min(BLOCK_BYTES, part_bytes)):
-            held.append(_block(rows, request, keys, first, rows_size))
-            first, size = first + len(rows), size + rows_size
-            if size >= part_bytes:
-                yield ReadPart(held)
-                held, size = [], 0
-        if held:
-            yield ReadPart(held)
 
 
 def python_block(
@@ -92,64 +102,58 @@ def python_block(
     """Make a block of columns that may hold a caller's own objects."""
     faults = faults or {}
     for name, cells in raw.items():
-        if isinstance(cells, list) and not set(map(type, cells)) <= _SIMPLE:
-            as_json = request.wanted[name] is Cells.OBJECT
-            for row, cell in enumerate(cells):
-                if too_deep(cell):
-                    faults[row], cells[row] = (name, TOO_DEEP), None
-                elif as_json:
-                    cells[row] = _with_lists(cell)
-                elif hasattr(cell, "detach"):  # a torch tensor
-                    cells[row] = cell.tolist()
+        if not isinstance(cells, list) or (types := set(map(type, cells))) <= _SIMPLE:
+            continue
+        kind = request.wanted[name]
+        if not types <= {list, np.ndarray}:
+            cells = raw[name] = list(map(_untorched, cells))
+        if kind in (Cells.IDS, Cells.PLAIN) and (lists := number_lists(cells)) is not None:
+            raw[name] = lists
+            continue
+        for row, cell in enumerate(cells):
+            if too_deep(cell):
+                faults[row], cells[row] = (name, TOO_DEEP), None
+            elif kind is Cells.OBJECT:
+                cells[row] = _with_lists(cell)
     return assemble(raw, request, lambda row: f"{where}, row {first_row + row}", size, faults)
 
 
 def rough_size(value: Any) -> int:
     """Return about how many bytes a value holds, without walking all of it."""
-    if isinstance(value, str | bytes):
-        return len(value) + 8
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
-        inner = (item.values() if isinstance(item, dict) else [item] for item in value)
-        return sum(len(text) + 8 if isinstance(text, str) else 64 for text in chain(*inner))
-    return (
-        8 * len(value) + 8 if isinstance(value, list | tuple) else int(getattr(value, "nbytes", 8))
-    )
+    if type(value) in _SIMPLE:
+        return len(value) + 8 if type(value) is str else 8
+    if not isinstance(value, (list, tuple, bytes)):
+        return int(getattr(value, "nbytes", 8))
+    if not value or isinstance(value[0], (int, float)):
+        return 8 * len(value) + 8
+    inner = (item.values() if isinstance(item, dict) else [item] for item in value)
+    return sum(len(text) + 8 if isinstance(text, str) else 64 for text in chain(*inner))
+
+
+def _as_row(row: Any) -> Any:
+    if isinstance(row, dict):
+        return row
+    return {"text": row} if isinstance(row, str) else dict(row) if isinstance(row, Mapping) else row
 
 
 def _own(row: Any) -> Any:
     """Copy a row, since a generator may go on to refill the same dict, list or array."""
-    if isinstance(row, str):
-        return {"text": row}
-    if not isinstance(row, dict | Mapping):
+    row = _as_row(row)
+    if not isinstance(row, dict):
         return row
-    return {
-        key: cell.copy() if isinstance(cell, list | np.ndarray) else cell
-        for key, cell in row.items()
-    }
+    return {key: cell if type(cell) in _SIMPLE else _copy(cell) for key, cell in row.items()}
 
 
-def _runs(rows: Iterable[Any], limit: int) -> Iterator[tuple[list[Any], int]]:
-    run, size = [], 0
-    for row in rows:
-        run.append(row)
-        size += sum(map(rough_size, row.values())) if isinstance(row, dict) else 8
-        if size >= limit or len(run) == MAX_BLOCK_ROWS:
-            yield run, size
-            run, size = [], 0
-    if run:
-        yield run, size
+def _copy(cell: Any) -> Any:
+    cell = _untorched(cell)
+    return cell.copy() if isinstance(cell, list | np.ndarray) else cell
 
 
-def _block(rows: list[Any], request: Request, keys: dict[str, Any], first: int, size: int) -> Block:
-    faults: RowFaults = {}
-    required = [keys[name] for name in request.required]
-    for at, row in enumerate(rows):
-        if not isinstance(row, dict):
-            faults[at], rows[at] = (None, expected("a dict", row)), {}
-        elif row and row.keys().isdisjoint(required):
-            faults[at] = lacks_columns(row, request)
-    raw = {name: [row.get(key) for row in rows] for name, key in keys.items()}
-    return python_block(raw, request, "the source", first, size, faults)
+def _untorched(cell: Any) -> Any:
+    if not hasattr(cell, "detach"):
+        return cell
+    cell = cell.float() if "bfloat16" in str(cell.dtype) else cell  # which NumPy lacks
+    return cell.numpy(force=True)[()]
 
 
 def _with_lists(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from seqloom.compiled import helper, kernel
 from seqloom.sources.scanning import (
     BACKSLASH,
     COMMA,
@@ -12,7 +11,9 @@ from seqloom.sources.scanning import (
     Offsets,
     byte_codes,
     find,
+    scanner,
     skip_spaces,
+    step,
 )
 
 OPEN_LIST, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT = byte_codes(b"[]{}")
@@ -22,7 +23,7 @@ CUT_SHORT = -1
 BARE, BEFORE_ARRAY, BEFORE_ITEM, AFTER_ITEM, AFTER_ARRAY = range(5)
 
 
-@helper
+@step
 def _closing_quote(data: Bytes, at: int, stop: int) -> int:
     """Return the next quote after the one at `at` with an even run of backslashes before it."""
     while True:
@@ -33,7 +34,7 @@ def _closing_quote(data: Bytes, at: int, stop: int) -> int:
             return at
 
 
-@helper
+@step
 def _value_end(data: Bytes, at: int, stop: int) -> int:
     """Return the end of the object, list or string at `at`, or CUT_SHORT."""
     depth = 0
@@ -50,7 +51,7 @@ def _value_end(data: Bytes, at: int, stop: int) -> int:
             return at
 
 
-@kernel
+@scanner
 def _find_items(data: Bytes, state: int, spans: Offsets) -> tuple[int, int, int, bool]:
     at = count = ZERO
     size = len(data)

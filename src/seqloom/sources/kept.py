@@ -16,22 +16,26 @@ _PATTERNS = {
     pa.int64(): r"^(0|-?[1-9]\d*)$",
     # Whole numbers of up to 15 digits are exact as floats.
     pa.float64(): r"(?i)^-?(0|[1-9]\d{0,14}|((0|[1-9]\d*)\.\d*|\.\d+)(e[-+]?\d+)?"
-    r"|[1-9]e[-+]\d+|nan|inf|infinity)$",
+    r"|\de[-+]\d+|nan|inf|infinity)$",
     pa.bool_(): r"(?i)^(true|false)$",
 }
+# How R, spreadsheets, databases and Python write a missing number.
+_MISSING = pa.array(
+    ["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N"], pa.large_string()
+)
 # Narrowest first. Cells that fit none of these stay text.
 WRITTEN_TYPES = (*_PATTERNS, *map(pa.large_list, _PATTERNS))
 
 
 def parse_written(cells: pa.Array, type: pa.DataType) -> pa.Array | None:
-    """Read large_string cells as `type`, with blank ones null. None if a cell is anything else."""
+    """Read large_string cells as `type`, missing ones as null. None if any cell is neither."""
     if type == pa.large_string():
         return pc.if_else(pc.equal(cells, ""), None, cells)
     cells = pc.ascii_trim_whitespace(cells)
-    blank = pc.equal(cells, "")
+    blank = pc.is_in(cells, _MISSING)
     if type in _PATTERNS:
         return _parse_words(pc.if_else(blank, None, cells), type)
-    lists, failed = parse_lists(cells, quoted=False)
+    lists, failed = parse_lists(pc.if_else(blank, "", cells), quoted=False)
     items = None if failed.any() else _parse_words(lists.values, type.value_type)
     return (
         None if items is None else pa.LargeListArray.from_arrays(lists.offsets, items, mask=blank)
@@ -46,10 +50,12 @@ def kind_of(values: Iterable[Any]) -> str | None:
 def keep_values(values: list[Any], kind: str | None = None) -> tuple[pa.Array, Faults]:
     """Return Python values as Arrow, and the rows that do not go with the others or `kind`."""
     kind = kind or kind_of(values)
+    examples = dict(zip(map(type, values), values, strict=True))
+    odd = {type_ for type_, value in examples.items() if kind_of([value]) not in (kind, None)}
     faults = {
         row: expected(f"{kind} as in earlier rows", value)
-        for row, value in enumerate(values)
-        if value is not None and _kind(value) != kind
+        for row, value in enumerate(values if odd else ())
+        if type(value) in odd
     }
     values = [None if row in faults else value for row, value in enumerate(values)]
     with suppress(*REFUSED_BY_ARROW):

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from seqloom.compiled import helper, kernel
 from seqloom.sources.scanning import (
     COMMA,
     QUOTE,
@@ -17,7 +16,9 @@ from seqloom.sources.scanning import (
     buffers_of,
     byte_codes,
     find,
+    scanner,
     skip_spaces,
+    step,
 )
 from seqloom.sources.strings import FAILED, SMALL_U, byte_table, read_string
 
@@ -30,7 +31,7 @@ CALLS = np.frombuffer(
 )
 
 
-@helper
+@step
 def _past_call(data: Bytes, at: int, stop: int) -> int:
     """Step over one of CALLS, if it is at `at`."""
     if at == stop or data[at] < SMALL_A:
@@ -46,7 +47,7 @@ def _past_call(data: Bytes, at: int, stop: int) -> int:
     return at
 
 
-@helper
+@step
 def _item(data: Bytes, at: int, stop: int, quoted: bool, out: Bytes, size: int) -> tuple[int, int]:
     """Copy one string or bare word to out[size:]. Return its end, or FAILED, and the new size."""
     start = end = _past_call(data, at, stop)
@@ -63,7 +64,7 @@ def _item(data: Bytes, at: int, stop: int, quoted: bool, out: Bytes, size: int) 
     return end + (start > at), size
 
 
-@helper
+@step
 def _cell(
     data: Bytes, at: int, stop: int, quoted: bool, ends: Offsets, count: int, out: Bytes
 ) -> int:
@@ -91,10 +92,11 @@ def _cell(
             return FAILED
     if called and at < stop:  # the rest of `array([1], dtype=int32)`
         at = find(data, at + 1, stop, (CLOSE_ROUND, OPEN))
+        at = at if at < stop and data[at] == CLOSE_ROUND else stop
     return count if at < stop and skip_spaces(data, at + 1, stop) == stop else FAILED
 
 
-@kernel
+@scanner
 def _parse(
     data: Bytes,
     cells: Offsets,

@@ -34,7 +34,7 @@ class Source(Protocol):
         """Cut the rows into parts of about `part_bytes`, in order and the same way each time.
 
         Refuses a missing column, except those in `optional`, whose cells are then empty. Parts
-        of files and tables can be pickled. An iterable's parts can be read only once.
+        of files and tables can be pickled. An iterable is one part, to be read once.
         """
 
 

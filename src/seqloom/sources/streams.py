@@ -17,7 +17,7 @@ import pyarrow as pa
 from seqloom.errors import SeqloomError
 from seqloom.sources.blocks import BLOCK_BYTES, MAX_ROW_BYTES, TOO_LONG
 from seqloom.sources.files import File, reading
-from seqloom.sources.scanning import Bytes, Offsets, count_line_ends, find_lines
+from seqloom.sources.scanning import CR, Bytes, Offsets, count_line_ends, find_lines
 
 HEAD_BYTES = 256 << 10  # what is read of a file to learn its layout
 
@@ -145,13 +145,13 @@ def read_chunks(
         if piece.start:
             raw.seek(piece.start)
         stream = _Utf8Stream(piece, unpacked(raw, compression), encoding)
-        rest, lines, counted = b"", 0, 0
+        rest, used, lines, counted = np.empty(0, np.uint8), 0, 0, 0
         least = block_bytes or BLOCK_BYTES
         while not stream.ended:
             # Doubling keeps the search for the end of a long row linear.
-            rest += stream.read(max(least, min(len(rest), MAX_ROW_BYTES + 4 - len(rest))))
-            data = np.frombuffer(rest, np.uint8)
-            if not stream.ended and rest.endswith(b"\r"):  # its LF may be yet to come
+            count = least if used else max(least, min(len(rest), MAX_ROW_BYTES + 4 - len(rest)))
+            data = rest = stream.extend(rest, count)
+            if not stream.ended and len(data) and data[-1] == CR:  # its LF may be yet to come
                 data = data[:-1]
             used, rows = find_rows(data, stream.ended)
             if used or stream.ended:
@@ -197,19 +197,28 @@ class _Utf8Stream:
         self._line = 1
         self.at, self.ended = piece.start, False
 
-    def read(self, count: int) -> bytes:
+    def extend(self, rest: Bytes, count: int) -> Bytes:
+        """Return `rest` and about `count` bytes more, read-only."""
         is_first, stop = self.at == 0, self._piece.stop
-        data: bytes = self._stream.read(count if stop is None else min(count, stop - self.at))
-        self.at += len(data)
-        self.ended = len(data) < count or self.at == stop
+        count = count if stop is None else min(count, stop - self.at)
+        # Arrow's pool spares each chunk the page faults of fresh memory.
+        data = np.frombuffer(pa.allocate_buffer(len(rest) + count), np.uint8)
+        data[: len(rest)] = rest
+        size = self._stream.readinto(data[len(rest) :].data)
+        data = data[: len(rest) + size]
+        self.at += size
+        self.ended = size < count or self.at == stop
         if self._encoding:
-            data = self._decoded(data)
-        elif is_first and _UTF16.match(data):
+            data = np.frombuffer(
+                rest.tobytes() + self._decoded(data[len(rest) :].tobytes()), np.uint8
+            )
+        elif is_first and _UTF16.match(data.data):
             raise SeqloomError(
                 f"{self._piece.file.name} is not UTF-8: it starts as UTF-16 does. Pass "
                 'encoding="utf-16", or "utf-16-le" if it has no byte-order mark.'
             )
-        return data.removeprefix(codecs.BOM_UTF8) if is_first else data
+        data.flags.writeable = False
+        return data[3:] if is_first and data[:3].tobytes() == codecs.BOM_UTF8 else data
 
     def _decoded(self, data: bytes) -> bytes:
         try:

@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from seqloom.compiled import helper
-from seqloom.sources.scanning import BACKSLASH, Bytes, Offsets, byte_codes, copy, find
+from seqloom.sources.scanning import (
+    BACKSLASH,
+    Bytes,
+    Offsets,
+    byte_codes,
+    copy,
+    find,
+    step,
+)
 
 FAILED = -1
 SMALL_U, BIG_U, SMALL_X = byte_codes(b"uUx")
@@ -20,7 +27,7 @@ ESCAPED = np.stack([byte_table(_IN_JSON, FAILED), byte_table(_IN_PYTHON, FAILED)
 HEX = byte_table({byte: int(chr(byte), 16) for byte in b"0123456789abcdefABCDEF"}, FAILED)
 
 
-@helper
+@step
 def _hex(data: Bytes, at: int, end: int, stop: int) -> int:
     if end > stop:
         return FAILED
@@ -32,7 +39,7 @@ def _hex(data: Bytes, at: int, end: int, stop: int) -> int:
     return code
 
 
-@helper
+@step
 def _escape(data: Bytes, at: int, stop: int, python: bool) -> tuple[int, int]:
     """Read the escape whose letter is at `at`. Return its code point, or FAILED, and its end."""
     letter = data[at]
@@ -46,7 +53,7 @@ def _escape(data: Bytes, at: int, stop: int, python: bool) -> tuple[int, int]:
     return FAILED if (python and 0xD800 <= code < 0xE000) or code > 0x10FFFF else code, end
 
 
-@helper
+@step
 def read_string(
     data: Bytes, at: int, stop: int, python: bool, out: Bytes, size: int
 ) -> tuple[int, int]:

@@ -3,13 +3,16 @@
 import ast
 import json
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from seqloom.sources.blocks import MAX_NESTING, Cells
 from seqloom.sources.cells import (
@@ -39,6 +42,37 @@ def too_deep(value: Any) -> bool:
             return False
         level = list({id(inner): inner for outer in level for inner in _nested_in(outer)}.values())
     return bool(level)
+
+
+def number_lists(cells: list[Any]) -> pa.Array | None:
+    """Return cells that are all flat lists or arrays of numbers as Arrow, quickly; else None."""
+    types = set(map(type, cells))
+    if types == {np.ndarray}:
+        (dtype, dimensions), *others = {(cell.dtype, cell.ndim) for cell in cells}
+        is_plain = not others and dimensions == 1 and dtype.kind in "biuf" and dtype.isnative
+        numbers = np.concatenate(cells) if is_plain and dtype.itemsize <= 8 else None
+    else:
+        numbers = _packed(cells) if types == {list} else None
+    if numbers is None:
+        return None
+    return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, cells)]), numbers)
+
+
+def _packed(cells: list[list[Any]]) -> NDArray[Any] | None:
+    first = next(chain.from_iterable(cells), None)
+    code = {bool: "B", int: "q", float: "d"}.get(type(first))
+    if code is None:
+        return None
+    try:  # unlike NumPy and Arrow, struct refuses to cut a float down to an integer
+        numbers = np.frombuffer(
+            b"".join(struct.pack(f"{len(cell)}{code}", *cell) for cell in cells), code
+        )
+    except (struct.error, TypeError, ValueError, OverflowError):
+        return None
+    if code == "B":
+        return numbers.view(np.bool_) if numbers.max() <= 1 else None
+    may_be_rounded = code == "d" and (np.isfinite(numbers) & (abs(numbers) >= 2**53)).any()
+    return None if may_be_rounded else numbers
 
 
 def convert_values(values: list[Any], kind: Cells) -> tuple[pa.Array, Faults]:
