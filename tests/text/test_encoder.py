@@ -101,6 +101,14 @@ def test_a_marker_gives_the_ids_of_its_token_written_in_its_place(name, tokenize
     assert not encoded.spelled.any()
 
 
+def test_added_tokens_are_known_by_their_spelling_before_normalizing():
+    tokenizer = small_tokenizer("bert")
+    tokenizer.add_tokens([AddedToken("[STOP]", special=True, normalized=True), "COVID"])
+    encoded = Encoder(tokenizer, markers={"@@": "COVID"}).encode(strings(["@@", "[STOP]"]))
+    assert encoded.row(0).tolist() == [tokenizer.convert_tokens_to_ids("COVID")]
+    assert encoded.spelled.tolist() == [False, True]
+
+
 def test_a_marker_spelled_as_the_unknown_token_leaves_unknown_characters_alone():
     encoder = Encoder(small_tokenizer("t5"), markers={"<unk>": "<mask>"})
     marked, rare = encode(encoder, "<unk>", "☃")

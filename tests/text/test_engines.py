@@ -57,6 +57,7 @@ def test_word_cache_gives_the_tokenizers_ids(design, no_gigatoken):
             AddedToken(": =", normalized=False),
             AddedToken("[X]", lstrip=True, rstrip=True, normalized=False),
             AddedToken("covid", normalized=True),
+            AddedToken("--", normalized=True),
         ]
     )
     encoder = Encoder(tokenizer, special_text="tokens")
@@ -67,10 +68,16 @@ def test_word_cache_gives_the_tokenizers_ids(design, no_gigatoken):
 @pytest.mark.parametrize("design", GIGATOKEN_DESIGNS)
 def test_gigatoken_gives_the_tokenizers_ids(design, prose):
     tokenizer, texts = small_tokenizer(design), tricky_texts() + prose[:200]
-    tokenizer.add_tokens(["covid"])
+    overlapping = ["---", "--", "-<", ">th", "  ", "the", "한국"]
+    tokenizer.add_tokens(["covid", ">-", *(AddedToken(t, normalized=False) for t in overlapping)])
     encoder = Encoder(tokenizer, special_text="tokens")
     assert rows_of(encoder.encode(strings(texts))) == own_ids(tokenizer, texts)
     assert running(encoder)[0] == "gigatoken"
+
+    literal = Encoder(tokenizer)
+    right = rows_of(literal.encode_with_offsets(texts, parse_specials=False)[0])
+    assert rows_of(literal.encode(strings(texts))) == right
+    assert running(literal)[0] == "gigatoken"
 
 
 @pytest.mark.parametrize("design", ["gpt2", "bert", "t5", "kobart", "llama2", "words"])
@@ -151,7 +158,7 @@ def test_a_step_that_spans_words_gets_no_engine(part, step):
 def test_caches_start_afresh_and_stay_right(monkeypatch, prose):
     monkeypatch.setattr(word_cache, "_MOST_WORDS", 256)
     monkeypatch.setattr(word_cache, "_WORDS_A_STEP", 100)
-    monkeypatch.setattr(gigatoken_engine, "_BYTES_A_LIFE", 1000)
+    monkeypatch.setattr(gigatoken_engine, "_IDS_A_LIFE", 100)
     for design in ("bert", "gpt2"):
         tokenizer = small_tokenizer(design)
         encoder, seen = Encoder(tokenizer), []

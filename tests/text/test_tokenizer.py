@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import BertConfig, BertTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from seqloom import SentencePieceTokenizer, SeqloomError
@@ -55,6 +55,13 @@ def test_a_bare_file_takes_its_roles_from_the_usual_spellings(tmp_path, encoding
         assert (facts.unknown, facts.begin, facts.end, facts.mask, facts.pad) == (0, 1, 2, 3, 2)
         assert facts.max_length is None
     assert load_tokenizer(file).eos_token == "</s>"
+
+
+def test_an_ordinary_piece_takes_no_role_beside_tokens_flagged_special():
+    backend = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "<unk>": 2}, unk_token="<unk>"))
+    backend.add_special_tokens(["<|endoftext|>"])
+    facts = describe(load_tokenizer(backend))
+    assert (facts.begin, facts.end, facts.unknown) == (None, 3, 2)
 
 
 def test_a_model_file_loads_alone_or_from_its_folder(tmp_path):

@@ -58,7 +58,7 @@ def steps_of(component: Any) -> list[Step]:
     def flat(step: Step) -> list[Step]:
         if step["type"] != "Sequence":
             return [step]
-        inner = step.get("normalizers", step.get("pretokenizers"))
+        inner = step["normalizers" if "normalizers" in step else "pretokenizers"]
         return [part for child in inner for part in flat(child)]
 
     if component is None:
@@ -83,12 +83,13 @@ def pipeline_cuts(backend: Any, whole: dict[str, Whole]) -> Cuts | None:
     if cuts is None:
         return None
     if backend.normalizer is not None:
-        # Such a token is sought in normalized text, so its bytes may not be the text's.
-        sought = [text for text, token in whole.items() if token.normalized]
-        if any(
-            whole[text].looks_round or not (text.isascii() and text.isalnum()) for text in sought
-        ):
-            return None
+        # These are sought in normalized text, so they must hold none of the bytes that cut.
+        for text in (text for text, token in whole.items() if token.normalized):
+            sought = backend.normalizer.normalize_str(text)
+            if whole[text].looks_round or sought.replace("▁", " ").split() != [sought]:
+                return None
+            inner = [byte for byte in sought.encode() if byte in _PUNCTUATION]
+            cuts[inner, :] = cuts[:, inner] = False
     return cuts & ~_adjacent(whole)
 
 

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from seqloom.text.cuts import is_byte_level, steps_of
 from seqloom.text.encoded import Encoded, buffers_of
 from seqloom.text.pieces import byte_level_alphabet
-from seqloom.text.specials import Spellings, any_of, matching
+from seqloom.text.specials import Spellings, Whole, any_of, matching
 
-_BYTES_A_LIFE = 1 << 27  # gigatoken never trims its cache, so it is made anew after this much text
+# gigatoken never trims its cache, so it is made anew after giving this many ids. They measure its
+# growth better than bytes do: text of ever new words gives the most, and then takes half a GB.
+_IDS_A_LIFE = 1 << 24
 
 # gigatoken knows Unicode 17 and tokenizers does not, so they split words differently at its new
 # letters and digits. These ranges hold all of those, and no emoji.
@@ -27,57 +29,55 @@ _DISPUTED = (
 
 
 class GigatokenEngine:
-    """Encodes the texts that hold no added token and nothing on which the two libraries differ."""
+    """Encodes the texts that hold nothing on which gigatoken and the reference could differ."""
 
     name = "gigatoken"
 
-    def __init__(self, backend: Any, whole: Collection[str]) -> None:
-        # gigatoken wants a piece for every byte. No text with a made-up one reaches it.
+    def __init__(self, backend: Any, whole: dict[str, Whole], parse_specials: bool) -> None:
+        self._parse_specials = parse_specials
+        self._composes = bool(steps_of(backend.normalizer))
+        shared = _shared_tokens(backend, whole, self._composes)
+        others = whole.keys() - shared.keys()
+        self._avoided = any_of({*others, *(unicodedata.normalize("NFC", text) for text in others)})
         alphabet, model = byte_level_alphabet(), backend.model
         missing = {piece: at for piece, at in alphabet.items() if model.token_to_id(piece) is None}
-        model_json = model.__getstate__()
-        if missing:
-            free = max(backend.get_vocab(with_added_tokens=False).values()) + 1
-            made_up = orjson.dumps({piece: free + step for step, piece in enumerate(missing)})
-            model_json = model_json.replace(b'"vocab":{', b'"vocab":' + made_up[:-1] + b",", 1)
-        parts = {"pre_tokenizer": backend.pre_tokenizer.__getstate__(), "model": model_json}
-        self._json = orjson.dumps({name: orjson.Fragment(part) for name, part in parts.items()})
         self._missing_bytes = "|".join(rf"\x{byte:02x}" for byte in missing.values())
-        self._avoided = "|".join(filter(None, [_DISPUTED, any_of(whole)]))
-        self._composes = bool(steps_of(backend.normalizer))
+        self._json = _tokenizer_json(backend, shared, missing)
         self._renew()
 
     def declines(self, texts: pa.Array, spelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Return, for each text, whether it must take another route."""
-        declined = spelled | matching(texts, self._avoided)
+        declined = matching(texts, self._avoided)
+        if not self._parse_specials:
+            declined |= spelled
         declined |= matching(texts.cast(pa.large_binary()), self._missing_bytes)
-        if self._composes:
-            rows = np.flatnonzero(pc.invert(pc.string_is_ascii(texts)))
-            changed = [
-                not unicodedata.is_normalized("NFC", t) for t in texts.take(rows).to_pylist()
-            ]
+        rows = np.flatnonzero(pc.invert(pc.string_is_ascii(texts)))
+        wide = texts.take(rows)
+        declined[rows] |= matching(wide, _DISPUTED)
+        if self._composes:  # the libraries' tables for NFC differ too
+            changed = [not unicodedata.is_normalized("NFC", text) for text in wide.to_pylist()]
             declined[rows[changed]] = True
         return declined
 
     def encode(self, texts: pa.Array) -> Encoded:
         """Return the ids of `texts`."""
-        import awkward as ak
+        import awkward as ak  # type: ignore[import-untyped]
 
-        if self._bytes_seen > _BYTES_A_LIFE:
+        if self._ids_given > _IDS_A_LIFE:
             self._renew()
         bounds, text = buffers_of(texts)
-        self._bytes_seen += len(text)
         letters = ak.contents.NumpyArray(text, parameters={"__array__": "char"})
         strings = ak.contents.ListOffsetArray(
             ak.index.Index64(bounds), letters, parameters={"__array__": "string"}
         )
         rows = self._tokenizer.encode_batch(ak.Array(strings)).layout
+        self._ids_given += len(rows.content)
         return Encoded(rows.content.data, rows.offsets.data)
 
     def _renew(self) -> None:
         import gigatoken
 
-        self._tokenizer, self._bytes_seen = gigatoken.Tokenizer.from_json(self._json), 0
+        self._tokenizer, self._ids_given = gigatoken.Tokenizer.from_json(self._json), 0
 
 
 def gigatoken_engine(
@@ -94,6 +94,36 @@ def gigatoken_engine(
     if not is_byte_level(steps_of(backend.pre_tokenizer)) or find_spec("gigatoken") is None:
         return None
     try:
-        return GigatokenEngine(backend, spellings.whole(parse_specials))
+        return GigatokenEngine(backend, spellings.whole(parse_specials), parse_specials)
     except (ImportError, RuntimeError, ValueError):  # it refuses this vocabulary, or is broken
         return None
+
+
+def _shared_tokens(backend: Any, whole: dict[str, Whole], composes: bool) -> dict[str, int]:
+    """Return the added tokens that both libraries find alike: by plain leftmost, longest match."""
+    # The reference seeks normalized tokens in a pass of their own, so only one kind can be shared.
+    normalized = not composes and all(token.normalized for token in whole.values())
+    return {
+        text: token.id
+        for text, token in whole.items()
+        if token.normalized == normalized
+        and not token.looks_round
+        and backend.token_to_id(text) == token.id
+    }
+
+
+def _tokenizer_json(backend: Any, added: dict[str, int], missing: Collection[str]) -> bytes:
+    """Return the tokenizer.json that gigatoken loads, made without parsing the vocabulary."""
+    model = backend.model.__getstate__()
+    if missing:  # gigatoken wants a piece for every byte; no text with a made-up one reaches it
+        free = max(backend.get_vocab().values()) + 1
+        made_up = orjson.dumps({piece: free + step for step, piece in enumerate(missing)})
+        model = model.replace(b'"vocab":{', b'"vocab":' + made_up[:-1] + b",", 1)
+    tokens = [{"id": index, "content": text, "special": True} for text, index in added.items()]
+    return orjson.dumps(
+        {
+            "added_tokens": tokens,
+            "pre_tokenizer": orjson.Fragment(backend.pre_tokenizer.__getstate__()),
+            "model": orjson.Fragment(model),
+        }
+    )

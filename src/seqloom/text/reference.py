@@ -68,6 +68,8 @@ class FastReference:
         self._backend, self._spellings = backend, spellings
         self._whole = spellings.whole(parse_specials) | (also_whole or {})
         self._pipeline = Pipeline(backend, backend.model, self._whole)
+        self._marker = re.compile(any_of(spellings.markers) or "(?!)")
+        self._unknown = -1 if spellings.unknown is None else spellings.unknown
         # The model itself must not make these pieces, as T5's does from the text "</s>".
         self._barred = {} if parse_specials else dict(spellings.controls)
         self._barred.update({text: self._pipeline.own_ids[text] for text in spellings.markers})
@@ -111,17 +113,20 @@ class FastReference:
     def _trespassing(self, texts: list[str], encoded: Encoded) -> NDArray[np.int64]:
         """Return the rows in which the model made a barred piece."""
         barred = {index: text for text, index in self._barred.items()}
-        markers = re.compile(any_of(self._spellings.markers) or "(?!)")
-        unknown = barred.get(self._spellings.unknown)
+        markers = self._spellings.markers
+        # The unknown id rightly stands for rare characters, so it counts only if it is spelled.
+        unknown = barred.get(self._unknown, "")
+        rare = {self._unknown} if unknown and unknown not in markers else set()
+        suspects = set(encoded.rows_with(np.isin(encoded.ids, list(barred.keys() - rare))).tolist())
+        if rare:
+            suspects.update(row for row, text in enumerate(texts) if unknown in text)
 
         def trespasses(row: int) -> bool:
-            made = [barred[index] for index in encoded.row(row).tolist() if index in barred]
-            if unknown and unknown not in texts[row] and unknown not in self._spellings.markers:
-                made = [text for text in made if text != unknown]  # each is a rare character
-            return len(made) > sum(text in self._barred for text in markers.findall(texts[row]))
+            excused = () if unknown in texts[row] else rare
+            made = sum(at in barred and at not in excused for at in encoded.row(row).tolist())
+            return made > sum(text in self._barred for text in self._marker.findall(texts[row]))
 
-        suspects = encoded.rows_with(np.isin(encoded.ids, list(barred)))
-        return np.array([row for row in suspects.tolist() if trespasses(row)], np.int64)
+        return np.array([row for row in sorted(suspects) if trespasses(row)], np.int64)
 
     @cached_property
     def _blind(self) -> Pipeline:

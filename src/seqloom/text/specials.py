@@ -49,18 +49,24 @@ class Whole:
 def token_id(tokenizer: "PreTrainedTokenizerBase", token: str) -> int | None:
     """Return the id of `token`, or None, never the unknown id, where the vocabulary lacks it."""
     index = tokenizer.convert_tokens_to_ids(token)
-    return index if index is not None and tokenizer.convert_ids_to_tokens(index) == token else None
+    if index is None or tokenizer.convert_ids_to_tokens(index) == token:
+        return None if index is None else int(index)
+    # An added token's id reads back normalized.
+    return None if index == tokenizer.unk_token_id else tokenizer.added_tokens_encoder.get(token)
 
 
 def usual_roles(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
     """Return the id of each role ("eos", "pad", ...) whose usual spelling the vocabulary has."""
     added = tokenizer.added_tokens_decoder
+    flags_any = any(token.special for token in added.values())
     roles = {}
     for role, spellings in _USUAL_SPELLINGS.items():
         cased = [case for spelling in spellings for case in (spelling, spelling.upper())]
         found = [index for text in cased if (index := token_id(tokenizer, text)) is not None]
-        if found:  # "</s>" may be a piece of HTML beside the real, added, end token
-            roles[role] = min(found, key=lambda index: index not in added)
+        if flags_any and role != "unk":  # then a "<s>" that is only a piece is one of HTML
+            found = [index for index in found if index in added]
+        if found:
+            roles[role] = found[0]
     return roles
 
 
@@ -77,12 +83,14 @@ def role_ids(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
 
 def control_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
     """Return the id of each special token that steers a model, by its spelling."""
-    ids = {*role_ids(tokenizer).values()}
-    ids.update(token_id(tokenizer, str(token)) for token in tokenizer.all_special_tokens)
-    for index, token in tokenizer.added_tokens_decoder.items():
-        if token.special and _MARKUP.search(token.content):
-            ids.add(index)
-    return {tokenizer.convert_ids_to_tokens(index): index for index in sorted(ids - {None})}
+    added = tokenizer.added_tokens_decoder
+    named = (token_id(tokenizer, str(token)) for token in tokenizer.all_special_tokens)
+    flagged = (at for at, token in added.items() if token.special and _MARKUP.search(token.content))
+    ids = {*role_ids(tokenizer).values(), *flagged, *(at for at in named if at is not None)}
+    return {
+        added[index].content if index in added else tokenizer.convert_ids_to_tokens(index): index
+        for index in sorted(ids)
+    }
 
 
 class Spellings:

@@ -48,7 +48,9 @@ def load_tokenizer(spec: Any) -> "PreTrainedTokenizerBase":
 
 def save_tokenizer(tokenizer: "PreTrainedTokenizerBase", folder: str | os.PathLike[str]) -> None:
     """Write a copy of `tokenizer` that `open_tokenizer` reads."""
-    tokenizer.save_pretrained(os.fspath(folder))
+    # A SentencePieceTokenizer would check that AutoTokenizer, which no store uses, reloads it.
+    options = {"check": False} if sentencepiece_of(tokenizer) else {}
+    tokenizer.save_pretrained(os.fspath(folder), **options)
 
 
 def open_tokenizer(folder: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":

@@ -129,7 +129,7 @@ def _number_words(
         slot = digest >> np.uint64(40)
         while True:
             slot = (slot + np.uint64(1)) & last_slot
-            word = np.int64(slots[slot]) - 1
+            word = int(np.int64(slots[slot])) - 1
             if word < 0:
                 word, home = count, seen_ends[count]
                 for step in range(size):

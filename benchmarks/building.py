@@ -1,0 +1,164 @@
+"""`build` from text and from lists of sentences, beside the usual ways to tokenize a file."""
+
+import argparse
+import ast
+import csv
+import json
+import tempfile
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow.compute as pc
+import sentencepiece
+
+import seqloom as sl
+from benchmarks.corpus import corpus_path, corpus_texts
+from benchmarks.harness import CACHE, compare, print_setup
+from seqloom.text.tokenizer import load_tokenizer
+
+GPT2 = "openai-community/gpt2"
+SMALL_ROWS = 500
+LIST_BYTES = 8_000_000
+
+
+def build(source, tokenizer, **options):
+    """Build a store on disk, and return it with the folder that holds it."""
+    scratch = tempfile.TemporaryDirectory()
+    return sl.build(source, Path(scratch.name, "store"), tokenizer, **options), scratch
+
+
+def holds(built, column, ids):
+    stored = built[0][column]
+    return np.array_equal(np.concatenate([stored[row] for row in range(len(stored))]), ids)
+
+
+def against_datasets(name, file, label, target):
+    tokenizer = load_tokenizer(name)
+
+    def tokenize(batch):
+        extras = {"return_attention_mask": False, "return_token_type_ids": False}
+        return tokenizer(batch["text"], add_special_tokens=False, verbose=False, **extras)
+
+    def mapped():
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = datasets.Dataset.from_json(str(file), cache_dir=scratch)
+            return rows.map(tokenize, batched=True, remove_columns="text").data["input_ids"]
+
+    compare(
+        f"{Path(name).name}, {label} (target: {target})",
+        {
+            # As the peer does, take the few rows that spell a special token to mean it.
+            "seqloom": lambda: build(file, tokenizer, special_text="tokens"),
+            "datasets from_json + map": mapped,
+        },
+        agree=lambda found: holds(
+            found["seqloom"], "text", pc.list_flatten(found["datasets from_json + map"])
+        ),
+        **timing(file),
+    )
+
+
+def against_sentencepiece(model, file, label):
+    texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()]
+    tokenizer = load_tokenizer(model)
+    processor = sentencepiece.SentencePieceProcessor(model_file=str(model))
+    peer = "sentencepiece, threaded, texts in memory"
+    compare(
+        f"{Path(model).name}, {label} (target: 0.8)",
+        {
+            "seqloom": lambda: build(file, tokenizer, special_text="literal"),
+            peer: lambda: processor.encode(texts, return_type="numpy"),
+        },
+        agree=lambda found: holds(found["seqloom"], "text", np.concatenate(found[peer])),
+        **timing(file),
+    )
+
+
+def against_literal_eval(name, file, target):
+    tokenizer = load_tokenizer(name)
+    end = tokenizer.eos_token_id
+
+    def row_by_row():
+        rows = []
+        with file.open(encoding="utf-8", newline="") as lines:
+            for (cell,) in csv.reader(lines):
+                found = tokenizer(ast.literal_eval(cell), add_special_tokens=False, verbose=False)
+                rows.append([index for ids in found["input_ids"] for index in (*ids, end)])
+        return rows
+
+    options = {"names": ["source"], "sentences": ["source"], "special_text": "tokens"}
+    peer = "csv + literal_eval + a call a row"
+    compare(
+        f"{Path(name).name}, lists of sentences (target: {target})",
+        {"seqloom": lambda: build(file, tokenizer, **options), peer: row_by_row},
+        agree=lambda found: holds(found["seqloom"], "source", np.concatenate(found[peer])),
+        **timing(file),
+    )
+
+
+def timing(file):
+    megabytes = file.stat().st_size / 1e6
+    return {"work": megabytes, "unit": "MB", "rounds": 1 if megabytes > 5 else 3}
+
+
+def trained_model(kind):
+    path = CACHE / f"{kind}.model"
+    if not path.exists():
+        tokenizer = sl.SentencePieceTokenizer.train(
+            corpus_path(), 16_000, model_type=kind, sample_bytes=3_000_000
+        )
+        path.write_bytes(tokenizer.processor.serialized_model_proto())
+    return path
+
+
+def write_lists(path, lines):
+    """Write a CSV file whose one cell a row is a Python list of 20 lines."""
+    lines = [line.strip() for line in lines if line.strip()]
+    kept = np.searchsorted(np.cumsum([len(line.encode()) for line in lines]), LIST_BYTES)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([lines[at : at + 20]] for at in range(0, kept, 20))
+    return path
+
+
+def main():
+    parts = ["gpt2", "others", "models", "lists"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument(
+        "--sizes", nargs="+", choices=["large", "small"], default=["large", "small"]
+    )
+    parser.add_argument(
+        "--others", nargs="+", default=["google-bert/bert-base-uncased", "google-t5/t5-small"]
+    )
+    parser.add_argument("--models", nargs="+", help=".model files; by default, two trained here")
+    parser.add_argument("--kobart", help="KoBART's tokenizer, to time on lists too")
+    parser.add_argument("--sentences", type=Path, help="a text file of sentences for the lists")
+    options = parser.parse_args()
+
+    print_setup("datasets", "tokenizers", "gigatoken", "sentencepiece")
+    datasets.disable_progress_bars()
+    with tempfile.TemporaryDirectory() as scratch:
+        small = Path(scratch, "small.jsonl")
+        small.write_bytes(b"".join(corpus_path().read_bytes().splitlines(True)[-SMALL_ROWS:]))
+        for size in options.sizes:
+            file = small if size == "small" else corpus_path()
+            label = f"{file.stat().st_size / 1e6:.1f} MB of JSONL"
+            if "gpt2" in options.parts:
+                against_datasets(GPT2, file, label, "15, aim 25")
+            for name in options.others if "others" in options.parts else []:
+                against_datasets(name, file, label, "1.3, aim 4")
+            if "models" in options.parts:
+                for model in options.models or map(trained_model, ["unigram", "bpe"]):
+                    against_sentencepiece(model, file, label)
+        if "lists" in options.parts:
+            own = options.sentences
+            text = own.read_text("utf-8") if own else "\n".join(corpus_texts())
+            lists = write_lists(Path(scratch, "lists.csv"), text.split("\n"))
+            against_literal_eval(GPT2, lists, 3)
+            if options.kobart:
+                against_literal_eval(options.kobart, lists, 1.5)
+
+
+if __name__ == "__main__":
+    main()
