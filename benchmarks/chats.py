@@ -30,8 +30,9 @@ Row = dict[str, Any]
 
 
 def paragraphs() -> Iterator[str]:
-    """Yield the corpus's paragraphs, each once."""
-    return (part for text in corpus_texts() for part in text.split("\n\n"))
+    """Yield the corpus's paragraphs, each once, but for a few that spell a token of SmolLM2's."""
+    parts = (part for text in corpus_texts() for part in text.split("\n\n"))
+    return (part for part in parts if "<filename>" not in part)
 
 
 def plain_chat(source: Iterator[str], number: int) -> Row:

@@ -226,10 +226,37 @@ def test_sharegpt_calls_get_ids_where_the_template_needs_them():
     assert text(encode("mistral_nemo", SHAREGPT)).count('"c00001000"') == 2
 
 
-def test_sharegpt_calls_stay_text_where_the_template_has_no_tools():
-    with pytest.warns(UserWarning, match="does not show the model a chat's tools"):
-        encoded = encode("smollm2", SHAREGPT, tools=TOOLS)
-    assert trained(encoded) == [SHAREGPT[1]["value"] + "<|im_end|>", "Yes.<|im_end|>"]
+@pytest.mark.parametrize(("name", "end"), [("smollm2", "<|im_end|>"), ("gemma", "<end_of_turn>")])
+def test_sharegpt_calls_stay_text_where_the_template_has_no_tools(name, end):
+    with pytest.warns(UserWarning, match="does not show the model a chat's list of tools"):
+        encoded = encode(name, SHAREGPT, tools=TOOLS)
+    assert trained(encoded) == [SHAREGPT[1]["value"] + end, "Yes." + end]
+    assert "-3" in text(encoded)
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "lfm3", "gptoss"])
+def test_a_result_that_is_an_object_reaches_the_template_as_written(name):
+    chat = [user("x"), call({"city": "X"}), result({"sky": "T1", "degrees": 9}), reply("A1")]
+    encoded = encode(name, chat)
+    expected = byte_encoder().tokenizer.apply_chat_template(chat, chat_template=template(name))
+    assert encoded.ids.tolist() == expected["input_ids"]
+    assert ["A1" in run for run in trained(encoded) if "T1" not in run] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "smollm2", "gemma4_v5"])
+def test_a_result_that_a_template_would_drop_or_print_as_python_becomes_json(name):
+    chat = [*SHAREGPT[:2], result({"ok": True}), reply("y")]
+    assert '{"ok": true}' in text(encode(name, chat))
+
+
+def test_a_developer_turn_is_a_system_turn_where_the_template_has_none():
+    chat = [{"role": "developer", "content": "Be brief."}, *HELLO]
+    assert text(encode("qwen3", chat)) == text(encode("qwen3", HELLO, system="Be brief."))
+
+
+def test_a_template_that_drops_the_system_turn_is_reported():
+    with pytest.warns(UserWarning, match="a chat's system turn"):
+        encode("mistral_nemo", [system("Be brief."), *HELLO])
 
 
 def test_a_turn_of_weight_0_is_context():
@@ -261,7 +288,7 @@ def test_template_switches_move_the_prompt():
         ("phi3", [*HELLO, result("9"), reply("y")], "turn 3: the template cannot render a tool"),
         ("qwen2_5", [user("x"), call("{city")], "turn 2: a tool call's arguments must be JSON"),
         ("qwen2_5", [user("x"), reply("", tool_calls=[{}])], 'turn 2: a tool call needs a "name"'),
-        ("gptoss", [user("x"), call({}, {})], "turn 2: the template renders one tool call a turn"),
+        ("gptoss", [user("x"), call({}, {})], "turn 2: the template cannot render several calls"),
         ("gemma", [user("x"), *HELLO], "(user, user, assistant): Conversation roles must"),
         ("deepseekv3_v5", [reply("Hey"), *HELLO], "turn 1, the reply 'Hey', cannot be found"),
         ("mistral_v3", [user("x"), reply("y", weight=0)], "no assistant turn to train on"),

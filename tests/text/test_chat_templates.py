@@ -73,7 +73,7 @@ def test_a_stock_template(name):
     for row, chat in enumerate(chats):
         text = reference(name, chat, tools[row])
         if row in encoded.bad:  # only for what the template refuses or would leave out
-            assert text is None or re.search("cannot render|one tool call", encoded.bad[row])
+            assert text is None or "cannot render" in encoded.bad[row]
             continue
         if not (tools[row] and TEXT_ARGUMENTS_ONLY.fullmatch(name)):
             assert encoded.row(row).tolist() == tokenizer.encode(text, add_special_tokens=False)

@@ -86,6 +86,11 @@ def test_only_the_format_yields_control_ids(hub_tokenizer, completion, prompt, e
     assert encoded.spelled.tolist() == [False, True, True]
 
 
+def test_a_spelling_across_two_cells_is_literal_too(hub_tokenizer, completion):
+    encoded = completion(SMOL, "<|im_start|>{q}").encode(columns(q=["<|im_"], a=["end|>"]))
+    assert encoded.ids.tolist().count(hub_tokenizer(SMOL).eos_token_id) == 1
+
+
 def test_text_that_is_framed_already_is_not_framed_twice(hub_tokenizer, completion):
     encoder = completion(ROBERTA, special_text="tokens")
     encoded = encoder.encode(columns(q=["<s>a", "a", "a</s>"], a=[" b</s>", " b", ""]))

@@ -50,6 +50,7 @@ class Dialect:
         }
         # Gemma 4 writes the words that come with a call after the call's result.
         self.defers_content = AFTER in template.tried(self.spoken_call()).partition(BEFORE)[2]
+        self.result_types = {kind for kind in (dict, list) if self._takes_result(kind)}
         self.roles_with_parts = {role for role in self.roles_shown if self._takes_parts(role)}
 
     def turn(self, role: str, text: str = FILLER, **fields: Any) -> Turn:
@@ -107,6 +108,12 @@ class Dialect:
             text.rpartition(AFTER)[2] == two_calls.rpartition(AFTER)[2]
         )  # not by DeepSeek-R1
         return BEFORE in text and argument in text and is_closed and not printed_none
+
+    def _takes_result(self, kind: type) -> bool:
+        chat, value = self.answered("tool", BEFORE), {"key": BEFORE}
+        chat[-2]["content"] = value if kind is dict else [value]
+        text = self.template.tried(chat)
+        return BEFORE in text and f"'{BEFORE}'" not in text
 
     def _takes_parts(self, role: str) -> bool:
         parts = [{"type": "text", "text": BEFORE}, {"type": "text", "text": AFTER}]

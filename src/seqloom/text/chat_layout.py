@@ -100,7 +100,7 @@ class Layout:
             shared = _shared_start(shared, self._gap(dialect.spoken_call()) or shared)
         shared = list(takewhile(lambda atom: atom not in THINKING_TAGS, shared))
         rest = prompt[len(shared) :]
-        if role in TOOL_ROLES and (tags := self._tags(shared)):  # quotes and the like may vary
+        if role in TOOL_ROLES and (tags := self._tags(shared)):  # quotes vary with the result
             shared = shared[shared.index(tags[0]) :]
         if not (text := "".join(shared).rstrip(" ")).strip():
             return None

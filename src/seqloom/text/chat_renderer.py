@@ -11,12 +11,13 @@ from seqloom.text.chat_dialect import SYSTEM_ROLES, Dialect
 from seqloom.text.chat_layout import THINKING_TAGS, Layout
 from seqloom.text.chat_replies import find_replies
 from seqloom.text.chat_template import ChatTemplate, Turn
-from seqloom.text.chat_turns import BadChat, read_turns
+from seqloom.text.chat_turns import BadChat, has_parts, read_turns
 from seqloom.text.shield import Shield
 from seqloom.text.spans import Span
 from seqloom.text.specials import any_of
 
 _SAID = ("content", "reasoning_content", "thinking", "reasoning")
+_UNSHOWN = {"tools": "list of tools", "system": "system turn"}
 
 
 class Rendered(NamedTuple):
@@ -46,34 +47,44 @@ class ChatRenderer:
         # One search of a chat's JSON finds out whether any of its strings needs a shield.
         as_json = (orjson.dumps(text).decode()[1:-1] for text in self._strict.spellings)
         self._suspect = re.compile((any_of(as_json) or "(?!)").encode())
-        self._ignores_tools = not self._dialect.shows_tools
+        self._unshown = {"tools"} if not self._dialect.shows_tools else set()
+        self._unshown |= {"system"} - self._dialect.roles_shown
 
     def render(self, chat: list[Any], system: Any, variables: Mapping[str, Any]) -> Rendered:
         """Return a chat's text and replies, or raise BadChat."""
-        turns = [self._unsplit(turn) for turn in read_turns(chat, system, self._dialect)]
-        if self._ignores_tools and "tools" in variables:
-            self._ignores_tools = False
-            warnings.warn(
-                "The chat template does not show the model a chat's tools. To train on their "
-                "definitions, pass a chat_template= that does, or put them in the system turn.",
-                stacklevel=2,
-            )
+        turns = read_turns(chat, system, self._dialect)
+        if any(type(turn.get("content")) is list for turn in turns):
+            turns = list(map(self._unsplit, turns))
+        given = plain = turns, variables
         try:
-            is_shielded = bool(self._suspect.search(orjson.dumps((turns, variables))))
-        except orjson.JSONEncodeError:  # a huge number, say; the careful way takes any value
-            is_shielded = True
-        try:
-            if is_shielded:
-                turns, variables = list(map(self._shielded, turns)), self._strict(variables)
-            text = self._template.render(turns, **variables)
+            if self._is_suspect(plain):
+                given = list(map(self._shielded, turns)), self._strict(variables)
+            text = self._template.render(given[0], **given[1])
         except Exception as error:
             roles = ", ".join(turn["role"] for turn in turns[:12]) + ", ..." * (len(turns) > 12)
             raise BadChat(f"the template refuses the turns ({roles}): {error!s:.300}") from None
-        replies = find_replies(self._layout, turns, text, 1 + len(chat) - len(turns))
+        replies = find_replies(self._layout, given[0], text, 1 + len(chat) - len(turns))
         if not replies:
             roles = ", ".join(dict.fromkeys(turn["role"] for turn in turns))
             raise BadChat(f"the chat has no assistant turn to train on, among turns of {roles}")
-        return Rendered(text, replies, is_shielded)
+        if self._unshown:
+            self._warn_once(self._unshown & {turns[0]["role"], *variables})
+        return Rendered(text, replies, given != plain)
+
+    def _is_suspect(self, value: Any) -> bool:
+        try:
+            return bool(self._suspect.search(orjson.dumps(value)))
+        except orjson.JSONEncodeError:  # a huge number, say; the shields take any value
+            return True
+
+    def _warn_once(self, unshown: set[str]) -> None:
+        self._unshown -= unshown
+        for name in sorted(unshown):
+            warnings.warn(
+                f"The chat template does not show the model a chat's {_UNSHOWN[name]}. To train "
+                "with that, pass a chat_template= that does, or put it in the first user turn.",
+                stacklevel=2,
+            )
 
     def _shielded(self, turn: Turn) -> Turn:
         is_trusted = turn["role"] == "assistant" or turn["role"] in SYSTEM_ROLES
@@ -84,9 +95,9 @@ class ChatRenderer:
 
     def _unsplit(self, turn: Turn) -> Turn:
         """Join a turn's parts if a spelling lies across two, where no shield would see it."""
-        if type(parts := turn.get("content")) is not list or len(parts) < 2:
+        if not has_parts(turn) or len(turn["content"]) < 2:
             return turn
-        texts, find = [part["text"] for part in parts], self._strict.pattern.findall
+        texts, find = [part["text"] for part in turn["content"]], self._strict.pattern.findall
         if len(find("".join(map(str.strip, texts)))) <= sum(len(find(text)) for text in texts):
             return turn
         return turn | {"content": [{"type": "text", "text": "".join(texts)}]}

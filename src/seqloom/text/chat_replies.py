@@ -38,8 +38,9 @@ def find_replies(layout: Layout, turns: list[Turn], text: str, first_number: int
         if (searched := text.find(closer.text, start) if closer.text else len(text)) < 0:
             raise _lost(number, turn)
         end = searched + closer.width
-        for said in numbered[opened : index + 1]:
-            _check(*said, text[start:end])
+        reply = text[start:end]
+        for number, said in numbered[opened : index + 1]:
+            _check(number, said, reply)
         if start < end and turn.get("weight") != 0:
             spans.append((start, end))
         since, opened = index + 1, None

@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,7 @@ def read_tools(cell: Any, chat: list[Any]) -> list[Any] | None:
 def read_turns(chat: list[Any], system: Any, dialect: Dialect) -> list[Turn]:
     """Return the turns of a `messages` or ShareGPT chat, after that of a `system` cell."""
     turns: list[Turn] = []
+    unanswered: deque[Any] = deque()
     for index, saved in enumerate(chat):
         if (
             type(saved) is dict
@@ -74,7 +76,7 @@ def read_turns(chat: list[Any], system: Any, dialect: Dialect) -> list[Turn]:
             turns.append(saved)
             continue
         try:
-            turns.append(_turn(saved, turns, dialect))
+            turns.append(_turn(saved, index, unanswered, dialect))
         except BadChat as cause:
             raise BadChat(f"turn {index + 1}: {cause}") from None
     if not system or (turns[0]["role"] == "system" and text_of(turns[0]["content"]) == system):
@@ -88,7 +90,7 @@ def read_turns(chat: list[Any], system: Any, dialect: Dialect) -> list[Turn]:
     return [dialect.turn("system", system), *turns]
 
 
-def _turn(saved: Any, earlier: list[Turn], dialect: Dialect) -> Turn:
+def _turn(saved: Any, index: int, unanswered: deque[Any], dialect: Dialect) -> Turn:
     if not isinstance(saved, Mapping):
         raise BadChat(f'expected an object with "role" and "content", found {shown(saved)}')
     turn = {key: value for key, value in saved.items() if value is not None}
@@ -100,20 +102,24 @@ def _turn(saved: Any, earlier: list[Turn], dialect: Dialect) -> Turn:
     if role is None:
         found = f"the role {shown(speaker)}" if speaker else shown(saved)
         raise BadChat(f"expected the role user, assistant, system or tool, found {found}")
+    if role not in dialect.roles_shown:  # ShareGPT's calls and results are text for any template
+        role = {"developer": "system", "tool": "user" if is_sharegpt else role}.get(role, role)
     turn["role"] = role
     if role in TOOL_ROLES:
-        _answer_call(turn, earlier, dialect, is_sharegpt)
+        _answer_call(turn, unanswered and unanswered.popleft(), dialect, is_sharegpt)
     elif speaker == "function_call" and dialect.call_contents:  # else the reply is its JSON text
         calls = parsed(turn.pop("content", None), "a function_call", object)
         turn["tool_calls"] = calls if isinstance(calls, list) else [calls]
     elif "function_call" in turn and "tool_calls" not in turn:
         turn["tool_calls"] = [turn.pop("function_call")]
-    if isinstance(turn.get("content"), list) and (role not in TOOL_ROLES or _has_parts(turn)):
+    if isinstance(turn.get("content"), list) and (role not in TOOL_ROLES or has_parts(turn)):
         _read_parts(turn, dialect)
     if reasoning := [turn[key] for key in _REASONING_KEYS if key in turn]:
         turn = {"thinking": reasoning[0], **turn, "reasoning_content": reasoning[0]}
     if (calls := parsed(turn.pop("tool_calls", None), "tool_calls", list)) and role == "assistant":
-        _read_calls(turn, calls, len(earlier), dialect)
+        _read_calls(turn, calls, index, dialect)
+        unanswered.clear()
+        unanswered.extend(turn["tool_calls"])
     elif "content" not in turn:
         raise BadChat(f'expected "content", found {shown(saved)}')
     return _with_content(turn, dialect)
@@ -125,7 +131,7 @@ def _with_content(turn: Turn, dialect: Dialect) -> Turn:
         if not dialect.takes_strings:
             turn["content"] = [{"type": "text", "text": content}]
     elif turn["role"] in TOOL_ROLES:
-        if not _has_parts(turn):  # a result saved as a JSON value
+        if not has_parts(turn) and type(content) not in dialect.result_types:
             turn["content"] = json.dumps(content, ensure_ascii=False, default=str)
             return _with_content(turn, dialect)
     elif content is not None and not isinstance(content, list):
@@ -133,8 +139,9 @@ def _with_content(turn: Turn, dialect: Dialect) -> Turn:
     return turn
 
 
-def _has_parts(turn: Turn) -> bool:
-    content = turn["content"]
+def has_parts(turn: Turn) -> bool:
+    """Say whether a turn's content is text parts, as a tool's list of values is not."""
+    content = turn.get("content")
     return (
         isinstance(content, list)
         and bool(content)
@@ -164,9 +171,9 @@ def _read_parts(turn: Turn, dialect: Dialect) -> None:
 
 def _read_calls(turn: Turn, calls: list[Any], index: int, dialect: Dialect) -> None:
     if not dialect.call_contents:
-        raise BadChat(f"the template cannot render tool calls, such as {shown(calls[0])}")
+        raise BadChat(_unrendered("tool calls", calls[0]))
     if len(calls) > 1 and not dialect.takes_parallel_calls:
-        raise BadChat(f"the template renders one tool call a turn, found {shown(calls)}")
+        raise BadChat(_unrendered("several calls in one turn", calls))
     turn["tool_calls"] = [_call(call, dialect) for call in calls]
     if dialect.needs_call_ids:
         for number, call in enumerate(turn["tool_calls"]):
@@ -194,17 +201,15 @@ def _call(saved: Any, dialect: Dialect) -> dict[str, Any]:
     return call | {"function": {**function, "arguments": arguments}}
 
 
-def _answer_call(turn: Turn, earlier: list[Turn], dialect: Dialect, is_sharegpt: bool) -> None:
+def _answer_call(turn: Turn, call: Any, dialect: Dialect, is_sharegpt: bool) -> None:
     """Tie a tool's result to the call that it answers, where the layout or the template must."""
     if turn["role"] not in dialect.roles_shown:
-        result = shown(turn.get("content"))
-        raise BadChat(f"the template cannot render a {turn['role']} turn, such as {result}")
-    answered = 0
-    while answered < len(earlier) and earlier[-1 - answered]["role"] in TOOL_ROLES:
-        answered += 1
-    calls = earlier[-1 - answered].get("tool_calls", ()) if answered < len(earlier) else ()
-    if answered < len(calls):
-        if is_sharegpt:
-            turn.setdefault("name", calls[answered]["function"]["name"])
-        if dialect.needs_call_ids:
-            turn.setdefault("tool_call_id", calls[answered]["id"])
+        raise BadChat(_unrendered(f"a {turn['role']} turn", turn.get("content")))
+    if call and is_sharegpt:
+        turn.setdefault("name", call["function"]["name"])
+    if call and dialect.needs_call_ids:
+        turn.setdefault("tool_call_id", call["id"])
+
+
+def _unrendered(what: str, value: Any) -> str:
+    return f"the template cannot render {what}, such as {shown(value)}; another chat_template= may"

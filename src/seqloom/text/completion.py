@@ -12,8 +12,15 @@ from numpy.typing import NDArray
 from seqloom.errors import SeqloomError
 from seqloom.text.encoded import Encoded, offsets_of
 from seqloom.text.encoder import Encoder
-from seqloom.text.shield import Shield, ShieldedEncoder, literal_controls
-from seqloom.text.spans import SpanEncoder, Spans, patched_with_mask, refused, rows_without_target
+from seqloom.text.shield import BREAK, Shield, ShieldedEncoder, literal_controls
+from seqloom.text.spans import (
+    TO_THE_END,
+    SpanEncoder,
+    Spans,
+    patched_with_mask,
+    refused,
+    rows_without_target,
+)
 
 
 class CompletionEncoder:
@@ -37,16 +44,16 @@ class CompletionEncoder:
         self.columns = list(dict.fromkeys([*(name for _, name in self._parts if name), answer]))
         controls = literal_controls(encoder)
         self._shield = Shield(controls)
-        self._has_controls = any(self._shield.pattern.search(text) for text, _ in self._parts)
+        self._own_controls = sum(len(self._shield.pattern.findall(text)) for text, _ in self._parts)
         self._spans, self._shielded = SpanEncoder(encoder), ShieldedEncoder(encoder, controls)
 
     def encode(self, columns: Mapping[str, pa.Array]) -> Encoded:
         """Return the ids and masks of a block. A row with no token to train on is bad."""
         texts, spans = self._texts(columns)
-        parse_specials = self._has_controls or self._encoder.special_text == "tokens"
+        parse_specials = self._own_controls > 0 or self._encoder.special_text == "tokens"
         encoded = self._spans.encode(texts, spans, parse_specials)
-        if self._has_controls:
-            encoded = self._with_literal_cells(encoded, columns)
+        if self._own_controls:
+            encoded = self._with_literal_cells(encoded, texts, columns)
         encoded = self._framed(encoded)
         answers = columns[self._answer]
         causes = {
@@ -55,28 +62,30 @@ class CompletionEncoder:
         }
         return refused(encoded, causes)
 
-    def _texts(self, columns: Mapping[str, pa.Array]) -> tuple[pa.Array, Spans]:
+    def _texts(self, columns: Mapping[str, pa.Array], joint: str = "") -> tuple[pa.Array, Spans]:
         """Return each row's whole text, and its answer's span, which an empty answer lacks."""
         answers = columns[self._answer]
         parts = []
         for text, name in self._parts:
             parts += [pa.scalar(text, answers.type), *([columns[name]] if name else [])]
-        texts = pc.binary_join_element_wise(*parts, answers, pa.scalar("", answers.type))
+        texts = pc.binary_join_element_wise(*parts, answers, pa.scalar(joint, answers.type))
         ends, widths = (pc.utf8_length(cells).to_numpy() for cells in (texts, answers))
-        bounds = np.stack([ends - widths, ends], axis=1)
+        bounds = np.stack([ends - widths, np.full_like(ends, TO_THE_END)], axis=1)
         return texts, Spans(bounds[widths > 0], offsets_of(widths > 0))
 
-    def _with_literal_cells(self, encoded: Encoded, columns: Mapping[str, pa.Array]) -> Encoded:
-        """Encode again the rows in which a cell, not just the format, spells a special token."""
-        spelled = [self._encoder.spellings.spelled(columns[name]) for name in self.columns]
-        encoded.spelled = flags = np.logical_or.reduce(spelled)
+    def _with_literal_cells(
+        self, encoded: Encoded, texts: pa.Array, columns: Mapping[str, pa.Array]
+    ) -> Encoded:
+        """Encode again the rows that spell more special tokens than the format does."""
+        found = pc.count_substring_regex(texts, self._shield.pattern.pattern).to_numpy()
+        encoded.spelled = flags = found > self._own_controls
         if not len(rows := np.flatnonzero(flags)):
             return encoded
         shielded = {
             name: pa.array(self._shield(columns[name].take(rows).to_pylist()), pa.large_string())
             for name in self.columns
         }
-        texts, spans = self._texts(shielded)
+        texts, spans = self._texts(shielded, joint=BREAK)
         bounds = [spans.bounds[start:end].tolist() for start, end in pairwise(spans.offsets)]
         return patched_with_mask(encoded, rows, self._shielded.encode(texts.to_pylist(), bounds))
 

@@ -21,7 +21,7 @@ from seqloom.text.spans import Span, Spans, encode_by_offsets
 from seqloom.text.specials import any_of
 
 _ESCAPE = "\U0002a6d6"  # a rare letter: trimming and repr() leave it as it is
-_BREAK, _ITSELF = _ESCAPE + "0", _ESCAPE + "1"
+BREAK, _ITSELF = _ESCAPE + "0", _ESCAPE + "1"
 
 
 class Shield:
@@ -36,9 +36,7 @@ class Shield:
         """Return a copy of a JSON value with every string in it shielded, keys too."""
         if isinstance(value, str):
             value = value.replace(_ESCAPE, _ITSELF)
-            return (
-                self._openings.sub(rf"\1{_BREAK}", value) if self.pattern.search(value) else value
-            )
+            return self._openings.sub(rf"\1{BREAK}", value) if self.pattern.search(value) else value
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value

@@ -8,13 +8,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from seqloom.compiled import kernel
-from seqloom.text.encoded import Encoded, offsets_of, patched, taken
+from seqloom.text.encoded import Encoded, buffers_of, offsets_of, patched, taken
 from seqloom.text.encoder import Encoder
+from seqloom.text.pieces import byte_level_alphabet
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Span = tuple[int, int]
+Pieces = tuple[NDArray[np.uint8], NDArray[np.int64]]  # every id's bytes, and their offsets
+
+TO_THE_END = 2**62  # a span that ends here takes in the rest of its text unread
 
 
 class Spans(NamedTuple):
@@ -49,17 +53,8 @@ class SpanEncoder:
         """
         encoded = self._encoder.encode(texts, parse_specials)
         encoded.loss_mask = mask = np.zeros(len(encoded.ids), np.bool_)
-        if not len(encoded.ids):
-            return encoded
-        _, bounds, data = texts.buffers()
-        text_offsets = np.frombuffer(bounds, np.int64, len(texts) + 1, 8 * texts.offset)
         unspelled = np.zeros(len(texts), np.bool_)
-        arrays = (
-            *(encoded.ids, encoded.offsets),
-            *self._pieces,
-            *(np.frombuffer(data, np.uint8), text_offsets),
-            *spans,
-        )
+        arrays = (encoded.ids, encoded.offsets, *self._pieces, *buffers_of(texts), *spans)
         _mask_by_spelling(*map(_read_only, arrays), mask, unspelled)
         if not len(rows := np.flatnonzero(unspelled)):
             return encoded
@@ -68,10 +63,8 @@ class SpanEncoder:
         return patched_with_mask(encoded, rows, patch)
 
     @cached_property
-    def _pieces(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        pieces = _spellings(self._encoder.tokenizer, self._encoder.facts.vocab_size or 0)
-        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        return np.frombuffer(b"".join(pieces), np.uint8), offsets_of(lengths)
+    def _pieces(self) -> Pieces:
+        return _spellings(self._encoder.tokenizer, self._encoder.facts.vocab_size or 0)
 
 
 def encode_by_offsets(
@@ -126,25 +119,27 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
-def _spellings(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> list[bytes]:
+def _spellings(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> Pieces:
     """Return the bytes that each id stands for. A wrong guess costs time, never a wrong mask."""
     vocabulary = tokenizer.get_vocab()
-    tokens = [""] * vocab_size
-    for token, index in vocabulary.items():
-        tokens[index] = token
-    if "Ġ" in vocabulary and "Ċ" in vocabulary:  # byte-level: a printable character for each byte
-        moved = [*range(33), *range(127, 161), 173]
-        table = {256 + place: byte for place, byte in enumerate(moved)}
-        pieces = [token.translate(table).encode("latin-1", "replace") for token in tokens]
-    else:
+    tokens = np.full(vocab_size, "", object)
+    tokens[list(vocabulary.values())] = list(vocabulary)
+    if "▁" in vocabulary or "Ġ" not in vocabulary:  # not byte-level
         pieces = [token.replace("▁", " ").encode() for token in tokens]
         for byte in range(256):
             if (index := vocabulary.get(f"<0x{byte:02X}>")) is not None:
                 pieces[index] = bytes([byte])
+        for index, added in tokenizer.added_tokens_decoder.items():
+            if added.content.strip("▁"):
+                pieces[index] = added.content.encode()
+        return np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces)))
+    alphabet = byte_level_alphabet()
     for index, added in tokenizer.added_tokens_decoder.items():
-        if len(added.content) > 1 and added.content.strip("▁"):
-            pieces[index] = added.content.encode()
-    return pieces
+        tokens[index] = added.content.encode().decode("latin-1")
+    byte_of = np.arange(max(map(ord, alphabet)) + 1).astype(np.uint8)
+    byte_of[list(map(ord, alphabet))] = list(alphabet.values())
+    letters = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32)
+    return byte_of.take(letters, mode="clip"), offsets_of(list(map(len, tokens)))
 
 
 @kernel
@@ -153,8 +148,8 @@ def _mask_by_spelling(
     id_offsets: NDArray[np.int64],
     pieces: NDArray[np.uint8],
     piece_offsets: NDArray[np.int64],
-    text: NDArray[np.uint8],
     text_offsets: NDArray[np.int64],
+    text: NDArray[np.uint8],
     spans: NDArray[np.int64],
     span_offsets: NDArray[np.int64],
     mask: NDArray[np.bool_],
@@ -195,6 +190,8 @@ def _mask_by_spelling(
                 while span < span_offsets[row + 1] and spans[span, 1] <= opens:
                     span += 1
                 counts = span < span_offsets[row + 1] and spans[span, 0] < characters
+                if counts and spans[span, 1] == TO_THE_END:
+                    token = id_offsets[row + 1]
                 while waiting < token:
                     mask[waiting] = counts
                     waiting += 1
