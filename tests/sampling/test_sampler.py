@@ -64,6 +64,21 @@ def test_reset_keeps_the_stream_and_reseed_restarts_it():
     assert tokens(sampler) == expected[:6]
 
 
+def test_a_reseeded_sampler_is_a_new_one_whatever_rows_it_had():
+    used, new = sl.Sampler(seed=1), sl.Sampler(seed=3)
+    used(flat(4))
+    used.reseed(3)
+    for rows in (2, 5):
+        used.reset()
+        new.reset()
+        assert tokens(used, flat(rows)) == tokens(new, flat(rows))
+
+
+def test_an_option_cannot_seem_to_be_set_afterwards():
+    with pytest.raises(AttributeError):
+        sl.Sampler().temperature = 0
+
+
 def test_no_stream_is_used_twice():
     sampler, seen = sl.Sampler(seed=0), []
     for rows in (3, 1, 3):

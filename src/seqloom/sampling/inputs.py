@@ -37,7 +37,7 @@ def type_name(dtype: object) -> str:
 def on_host(name: str, value: Any, dtype: type | None = None) -> NDArray[Any]:
     """Return `value` as a NumPy array."""
     try:
-        return np.asarray(value.detach().cpu() if is_tensor(value) else value, dtype)
+        return np.asarray(value.numpy(force=True) if is_tensor(value) else value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise SeqloomError(f"{name} must be an array, a tensor or a list: {error}") from error
 
@@ -104,6 +104,8 @@ def read_allowed(allowed: Any, rows: int, vocab: int, keep_tensor: bool = False)
 
 def read_uniform(uniform: Any, rows: int, keep_tensor: bool = False) -> Array:
     """Return one u for all rows, or one a row. Values on the host must lie in [0, 1)."""
+    if type(uniform) is float and 0 <= uniform < 1:
+        return np.array(uniform)
     if not (keep_tensor and is_tensor(uniform) and not uniform.is_cpu):
         uniform = on_host("uniform", uniform.double() if is_tensor(uniform) else uniform, float)
         if (outside := uniform[~((uniform >= 0) & (uniform < 1))]).size:

@@ -66,6 +66,7 @@ class Options:
 
     Attributes:
         rows: how many rows the lists have, or None if there are none.
+        penalised: whether any row has a penalty.
         bias: float64 (1 or rows, n, 2): an id, or -1 as padding, and its offset.
         least_vocab: the smallest vocabulary that holds every biased id.
     """
@@ -77,6 +78,13 @@ class Options:
             found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
             raise SeqloomError(f"Options with one value a row must be equally long: {found}.")
         self.rows = next(iter(lengths.values()), None)
+
+        self._has_penalty = (
+            np.not_equal(self.values["repetition_penalty"], 1)
+            | np.not_equal(self.values["frequency_penalty"], 0)
+            | np.not_equal(self.values["presence_penalty"], 0)
+        )
+        self.penalised = bool(self._has_penalty.any())
 
         biases = self.values["bias"] if "bias" in lengths else [self.values["bias"]]
         self.bias = np.full((len(biases), max(map(len, biases), default=0), 2), -1.0)
@@ -106,7 +114,5 @@ class Options:
         table["top_k"] = np.where(table["top_k"] > 0, np.fmin(table["top_k"], UNLIMITED), UNLIMITED)
         greedy = table["temperature"] == 0
         table["top_k"][greedy] = table["temperature"][greedy] = 1
-        penalised = table["repetition_penalty"] != 1
-        penalised |= (table["frequency_penalty"] != 0) | (table["presence_penalty"] != 0)
-        table["window"] = np.fmin(table["window"], UNLIMITED) * penalised
+        table["window"] = np.fmin(table["window"], UNLIMITED) * self._has_penalty
         return table

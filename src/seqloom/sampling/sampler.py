@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from seqloom.sampling.gpu.launch import DeviceState
 
 Option = TypeVar("Option")
-PerRow = Option | Sequence[Option]  # arrays and tensors serve as sequences too
+PerRow: TypeAlias = Option | Sequence[Option]  # arrays and tensors serve as sequences too
 
 
 class Sampler:
@@ -47,6 +47,9 @@ class Sampler:
     Raises:
         SeqloomError: for an option out of range, or lists of unequal length.
     """
+
+    # With slots, `sampler.temperature = 0` fails, where it would silently do nothing.
+    __slots__ = ("__weakref__", "_on_device", "_state")
 
     def __init__(
         self,
@@ -140,7 +143,7 @@ class Sampler:
     def reseed(self, seed: PerRow[int | None]) -> None:
         """Clear the history and restart the streams, as a new sampler with this seed would."""
         with self._on_host():
-            self._state = State(self._state.options, seed)
+            self._state = State(self._state.options, seed, len(self._state.counters))
 
     def select(self, rows: Any) -> None:
         """Keep, drop or reorder rows, given their numbers or a boolean mask.
@@ -220,4 +223,6 @@ def _has_triton() -> bool:
 
 def _has_kernels(logits: Array) -> bool:
     """Tell whether a tensor is sampled on its GPU. Any other goes through the host."""
-    return bool(logits.is_cuda and logits.itemsize < 8 and _has_triton())
+    if not logits.is_cuda or logits.itemsize == 8:
+        return False
+    return _has_triton() and logits.shape[-1:] <= (2**22,)  # or a row's mass overflows an int64

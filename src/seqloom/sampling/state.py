@@ -40,7 +40,8 @@ class State:
         job_fields: where these arrays are, packed as the first fields of a CPU job.
     """
 
-    def __init__(self, options: Options, seed: Any) -> None:
+    def __init__(self, options: Options, seed: Any, likely_rows: int = 1) -> None:
+        """Start the streams. Arrays of `likely_rows` keep their shape, as a CUDA graph needs."""
         keys = one_or_each("seed", seed, _key)
         self.options, self.rows = options, options.rows
         self.shared_key: int | None = None if isinstance(keys, list) else keys
@@ -58,7 +59,7 @@ class State:
             counters = np.zeros(len(keys), COUNTERS)
             counters["key"] = np.array(keys, np.uint64).view(np.int64)
         else:
-            counters = self._open_streams(self.rows or 1)
+            counters = self._open_streams(self.rows or likely_rows or 1)
         self._install(counters, [])
 
     def _open_streams(self, count: int) -> NDArray[np.void]:
@@ -118,6 +119,9 @@ class State:
                 f"Call select(rows) to say which go on{advice}."
             )
         if rows != len(self.counters):
+            in_order = np.array_equal(self.counters["stream"], np.arange(self.opened))
+            if in_order and not (self.counters["draws"].any() or self.counters["forks"].any()):
+                self.opened = min(self.opened, rows)  # streams that were never used are given back
             added = self._open_streams(max(rows - len(self.counters), 0))
             self._install(np.concatenate([self.counters[:rows], added]), [])
         self.rows = rows

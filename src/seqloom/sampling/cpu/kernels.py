@@ -199,7 +199,7 @@ def sample_rows(address: int, first: int, stop: int, scratch: Value) -> int:
         lowest_token = min(lowest_token, token)
     if lowest_token >= 0 and stop - first == job.rows and not job.filtered:
         _advance(job)
-    return lowest_token
+    return int(lowest_token)
 
 
 @kernel

@@ -37,6 +37,7 @@ class _Workspace:
         self.job_address = address_of(np.frombuffer(self.job))
         self.token = np.zeros(1, np.int64)
         self.token_address = address_of(self.token)
+        self.scratches: dict[type, tuple[int, NDArray[Any]]]
         self.scratches = dict.fromkeys((np.float32, np.float64), (0, np.zeros(0)))
 
     def scratch(self, real: Any, vocab: int) -> NDArray[Any]:

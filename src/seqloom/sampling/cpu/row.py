@@ -27,7 +27,7 @@ from seqloom.sampling.cpu.lanes import BFLOAT16, BLOCK, FLOAT16, NATIVE
 
 class Row(NamedTuple):
     logits: Value
-    storage: int
+    storage: int | np.int64
     vocab: int
     blocks: int
 
@@ -55,7 +55,7 @@ def read(row: Row, work: Work, block: int) -> Value:
 
 
 @helper
-def own(row: Row, work: Work, token: int) -> float:
+def own(row: Row, work: Work, token: int | np.int64) -> float:
     """Return a token's logit, having made sure that it may be changed in `work.copy`."""
     block = token >> 6
     if not work.copied[block]:
@@ -102,7 +102,7 @@ def penalise(
 
 
 @helper
-def _scan(row: Row, work: Work, storage: int) -> int:
+def _scan(row: Row, work: Work, storage: np.int64) -> int:
     row, nans = Row(row.logits, storage, row.vocab, row.blocks), 0
     for block in range(row.blocks):
         logits = read(row, work, block)
@@ -112,7 +112,7 @@ def _scan(row: Row, work: Work, storage: int) -> int:
 
 
 @helper
-def find_peaks(row: Row, work: Work, allowed: int) -> float:
+def find_peaks(row: Row, work: Work, allowed: int | np.int64) -> float:
     """Fill `work.peaks`, under the bitmask at `allowed` if any. Return the top logit, or NaN."""
     nans = 0
     if allowed:
@@ -144,8 +144,11 @@ def find_peaks(row: Row, work: Work, allowed: int) -> float:
 
 
 @routine
-def weigh_row(row: Row, work: Work, top: float, scale: float, precise: bool) -> float:
-    """Fill `work.masses` for the whole row, and return their sum."""
+def weigh_row(row: Row, work: Work, top: float, scale: float, precise: np.bool_) -> float:
+    """Fill `work.masses` for the whole row, and return their sum.
+
+    `precise` is a NumPy constant, as Numba would compile a copy for each Python one.
+    """
     mass = 0.0
     for block in range(row.blocks):
         part = 0.0

@@ -1,0 +1,174 @@
+"""Keeps a sampler's state on a GPU, and launches a call's kernels with no host sync."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqloom.errors import SeqloomError
+from seqloom.sampling import inputs
+from seqloom.sampling.gpu.kernels import finish, scan, score
+from seqloom.sampling.gpu.patch import Table, patch
+from seqloom.sampling.gpu.row import GROUP, Source, Work
+from seqloom.sampling.result import FILTERED, SCORES, Draw
+from seqloom.sampling.state import State
+
+WHOLE_WINDOW = 2**16  # a window up to this gets all its room at once, so that a graph can hold it
+MANY_GROUPS = 2**14  # from here on, programs of four times the size still fill a large card
+# Unfused, a product rounds alike in every variant of a kernel.
+NARROW, WIDE = ({"num_warps": warps, "enable_fp_fusion": False} for warps in (4, 8))
+
+
+class DeviceState:
+    """A State's arrays on one device. The kernels advance these, and `download` fetches them."""
+
+    def __init__(self, state: State, device: torch.device) -> None:
+        self.device = device
+        self._refuse_capture("The sampler's first call on a device", "Call it once beforehand.")
+        self._tensors: dict[str, torch.Tensor] = {}
+        self.upload(state)
+
+    def upload(self, state: State) -> None:
+        """Copy `state` here; in place where shapes allow, so that a captured graph stays valid."""
+        self._state = state
+        if state.longest_window <= WHOLE_WINDOW:
+            state.reserve(state.longest_window)
+        self._counters = state.counters  # a State replaces this array when its rows change
+        arrays = {
+            "options": state.table.view(np.float64),
+            "counters": state.counters.view(np.int64),
+            "history": state.history,
+            "bias": state.options.bias,
+        }
+        for name, array in arrays.items():
+            new = torch.from_numpy(array)
+            if name not in self._tensors or self._tensors[name].shape != new.shape:
+                with torch.inference_mode(False):  # or it could not be changed outside that mode
+                    self._tensors[name] = torch.empty_like(new, device=self.device)
+            self._tensors[name].copy_(new)
+
+    def download(self) -> None:
+        """Bring the State up to date."""
+        self._state.counters.view(np.int64)[:] = self._tensors["counters"].cpu().numpy()
+        self._state.history[:] = self._tensors["history"].cpu().numpy()
+
+    def run(
+        self, logits: Any, history: Any, allowed: Any, uniform: Any, want: int, top: int
+    ) -> Any:
+        """Serve one call on logits of this device."""
+        rows, vocab = inputs.measure_logits(logits.shape, logits.dtype)
+        given = None
+        if history is not None:
+            given = self._table("history", inputs.read_history(history, rows, True), torch.int64)
+        mask = Table(None, 0, 0)
+        if allowed is not None:
+            mask = self._table("allowed", inputs.read_allowed(allowed, rows, vocab, True))
+        if uniform is not None:
+            uniform = self._tensor("uniform", inputs.read_uniform(uniform, rows, True))
+            uniform = uniform.to(torch.float64).expand(rows).contiguous()
+        records = given is None and want != FILTERED
+        self._prepare(rows, vocab, records)
+
+        table = self._table("logits", logits.detach())
+        groups = -(-vocab // GROUP.value)
+        raw = Source(table.data, table.stride, vocab, groups, None, 0, None, None)
+        source = raw._replace(allowed=mask.data, allowed_stride=mask.stride)
+        with torch.cuda.device_of(logits):
+            work = self._work(rows, groups)
+            source = self._patch(source, work, given)
+            self._scan(source, work, self._tensors["options"])
+            tokens, logprobs, filtered = self._finish(source, work, uniform, records, want)
+            if want == SCORES:
+                return Draw(tokens, logprobs, *self._score(raw, work, tokens, top))
+        if want == FILTERED:
+            return filtered.view(logits.shape)
+        return tokens if logits.ndim == 2 else tokens.item()
+
+    def _prepare(self, rows: int, vocab: int, records: bool) -> None:
+        state, history = self._state, self._tensors["history"]
+        if records and state.longest_window > WHOLE_WINDOW:
+            self._refuse_capture("A history that grows", f"Set a window of up to {WHOLE_WINDOW}.")
+        if state.rows is None and rows != len(state.counters):
+            self._refuse_capture("A change in the number of rows", "Call the sampler once first.")
+            self.download()
+        state.prepare(rows, vocab, records)
+        if state.counters is not self._counters:
+            self.upload(state)
+        elif added := state.history.shape[1] - history.shape[1]:
+            with torch.inference_mode(False):
+                self._tensors["history"] = torch.nn.functional.pad(history, (0, added))
+
+    def _refuse_capture(self, what: str, advice: str) -> None:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise SeqloomError(f"{what} cannot be captured in a CUDA graph. {advice}")
+
+    def _tensor(self, name: str, array: Any) -> torch.Tensor:
+        tensor: torch.Tensor = array if torch.is_tensor(array) else torch.from_numpy(array.copy())
+        if tensor.device == self.device:
+            return tensor
+        self._refuse_capture(f"Copying {name} to {self.device}", "Pass a tensor that is there.")
+        # The caller may change pinned memory while a copy that does not block is still reading it.
+        return tensor.to(self.device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
+
+    def _table(self, name: str, array: Any, dtype: torch.dtype | None = None) -> Table:
+        tensor = self._tensor(name, array)
+        tensor = tensor.to(dtype) if dtype else tensor
+        tensor = tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+        stride = tensor.stride(0) if tensor.ndim > 1 and len(tensor) > 1 else 0
+        return Table(tensor, stride, tensor.shape[-1])
+
+    def _work(self, rows: int, groups: int) -> Work:
+        """Allocate anew for each call: torch's allocator is quick, and knows graphs and streams."""
+        empty = partial(torch.empty, device=self.device, dtype=torch.int32)
+        short, long = (rows, groups), (rows, groups * GROUP.value)
+        return Work(
+            empty(short), empty(short, dtype=torch.int64), empty(short), empty(long), empty(long)
+        )
+
+    def _ring(self) -> Table:
+        return self._table("history", self._tensors["history"])
+
+    def _patch(self, source: Source, work: Work, given: Table | None) -> Source:
+        bias = self._tensors["bias"]
+        if given and not given.width:
+            given = Table(self._tensors["history"], 0, 0)  # an empty tensor has no address
+        if not (
+            bias.numel() or (self._state.options.penalised if given else self._state.longest_window)
+        ):
+            return source
+        rows, size = work.ids.shape
+        patched = torch.empty_like(work.ids, dtype=torch.float32)
+        source = source._replace(marks=work.ids.new_empty(rows, size // 32), patched=patched)
+        biases = (
+            Table(bias, bias.stride(0) * (len(bias) > 1), bias.shape[1]) if bias.numel() else None
+        )
+        options, counters = self._tensors["options"], None if given else self._tensors["counters"]
+        patch[rows,](source, work.ids, options, counters, given or self._ring(), biases, **WIDE)
+        return source
+
+    def _scan(self, source: Source, work: Work, options: torch.Tensor | None) -> None:
+        span = 32 if work.peaks.numel() >= MANY_GROUPS else 8
+        scan[len(work.peaks), -(-source.groups // span)](source, work, options, span, **NARROW)
+
+    def _finish(self, source: Source, work: Work, uniform: Any, records: bool, want: int) -> Any:
+        rows, tokens, logprobs, filtered = len(work.peaks), None, None, None
+        if want == FILTERED:
+            filtered = work.ids.new_full((rows, source.vocab), -math.inf, dtype=torch.float32)
+        else:
+            tokens = work.masses.new_empty(rows)
+        if want == SCORES:
+            logprobs = work.ids.new_empty(rows, dtype=torch.float32)
+        state = self._tensors["options"], self._tensors["counters"]
+        ring = self._ring() if records and self._state.longest_window else None
+        finish[rows,](source, work, *state, ring, uniform, tokens, logprobs, filtered, **WIDE)
+        return tokens, logprobs, filtered
+
+    def _score(self, raw: Source, work: Work, tokens: torch.Tensor, top: int) -> Any:
+        ids = tokens.new_full((len(tokens), top + 1), -1)
+        logits, logprobs = (torch.full_like(ids, -math.inf, dtype=torch.float32) for _ in range(2))
+        self._scan(raw, work, None)
+        score[len(tokens),](raw, work, tokens, top, ids, logits, logprobs, **WIDE)
+        order = logits[:, 1:].argsort(dim=1, descending=True, stable=True)
+        return logprobs[:, 0], ids[:, 1:].gather(1, order), logprobs[:, 1:].gather(1, order)

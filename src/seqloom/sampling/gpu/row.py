@@ -1,0 +1,123 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Reading logits on a GPU, and the integers that stand for them.
+
+A key is an int32 that orders as its logit does. A mass is an int64 in which the top logit has
+2^40. Sums of integers do not depend on their order, so no launch shape, alignment or neighbouring
+row can change a result.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from seqloom.sampling.options import OPTIONS
+from seqloom.sampling.state import COUNTERS
+
+Value: TypeAlias = tl.tensor  # a pointer, a scalar, a tile, or a tuple of those
+
+GROUP = tl.constexpr(128)  # logits that share a peak
+TOP_MASS = tl.constexpr(2.0**40)
+LIMIT = tl.constexpr(float(np.finfo(np.float32).max))
+INFINITY = tl.constexpr(float("inf"))
+INFINITE_KEY, NAN_KEY = tl.constexpr(0x7F800000), tl.constexpr(0x7FFFFFFF)
+LOWEST_KEY = tl.constexpr(-0x7F7FFFFF)  # of the lowest finite logit
+LN_2 = tl.constexpr(float(np.log(2)))
+
+
+def _columns(record: np.dtype[Any], names: str) -> list[Value]:
+    """Return how many 8-byte fields a record has, then where these ones are."""
+    fields = record.names or ()
+    return [tl.constexpr(n) for n in (len(fields), *map(fields.index, names.split()))]
+
+
+OPTIONS_WIDTH, TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE, WINDOW = _columns(
+    OPTIONS,
+    "temperature top_k top_p min_p repetition_penalty frequency_penalty presence_penalty window",
+)
+COUNTERS_WIDTH, KEY, STREAM, DRAWS, RECORDED = _columns(COUNTERS, "key stream draws recorded")
+
+
+class Source(NamedTuple):
+    """The logits of a call, and what changes them. What is not needed is None."""
+
+    logits: Value
+    stride: Value
+    vocab: Value
+    groups: Value
+    allowed: Value  # a byte a token, or a bit a token in int32 words
+    allowed_stride: Value
+    marks: Value  # int32 (rows, groups * 4): a bit for each token that is read from `patched`
+    patched: Value  # float32 (rows, groups * GROUP)
+
+
+class Work(NamedTuple):
+    """A call's scratch space."""
+
+    peaks: Value  # int32 (rows, groups): each group's largest key
+    masses: Value  # int64 (rows, groups): each group's mass, with its own peak as the top
+    live: Value  # int32 (rows, groups): the groups that hold candidates
+    keys: Value  # int32 (rows, groups * GROUP): the candidates, in order of id
+    ids: Value  # int32, likewise
+
+
+@triton.jit
+def key_of(logits: Value) -> Value:
+    """Give both zeros one key, and every NaN the highest."""
+    bits = logits.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    return tl.where(size > INFINITE_KEY, NAN_KEY, tl.where(bits < 0, -size, size))
+
+
+@triton.jit
+def logit_of(keys: Value) -> Value:
+    return tl.where(keys < 0, -keys | -0x80000000, keys).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def power_of(keys: Value, top: Value, scale: Value) -> Value:
+    """Return log2 of each key's weight, where the key `top` weighs 1 even if it is +inf."""
+    return tl.where(keys == top, 0.0, (logit_of(keys) - logit_of(top)) * scale)
+
+
+@triton.jit
+def mass_of(keys: Value, top: Value, scale: Value) -> Value:
+    weights = tl.where(keys >= LOWEST_KEY, tl.exp2(power_of(keys, top, scale)), 0.0)
+    return (weights * TOP_MASS).to(tl.int64)
+
+
+@triton.jit
+def scale_of(settings: Value) -> Value:
+    """Return log2(e) / temperature, within the normal float32 numbers."""
+    scale = 1.0 / LN_2 / tl.load(settings + TEMPERATURE)
+    return tl.minimum(tl.maximum(scale, 8.0 / LIMIT), LIMIT).to(tl.float32)
+
+
+@triton.jit
+def read_groups(source: Value, row: Value, groups: Value, wanted: Value) -> Value:
+    """Return the keys of (n, 1) groups as (n, GROUP); -inf's where not `wanted` or allowed."""
+    ids = groups * GROUP + tl.arange(0, GROUP)[None, :]
+    inside = wanted & (ids < source.vocab)
+    logits = tl.load(source.logits + row * source.stride + ids, inside, 0.0).to(tl.float32)
+    if source.marks is not None:
+        marked = _read_bits(source.marks + row * source.groups * 4, groups, wanted, source.vocab)
+        patched = tl.load(source.patched + row * source.groups * GROUP + ids, marked, 0.0)
+        logits = tl.where(marked, patched, logits)
+    keys = key_of(logits)
+    if source.allowed is not None:
+        mask = source.allowed + row * source.allowed_stride
+        if mask.dtype.element_ty == tl.int32:
+            allowed = _read_bits(mask, groups, wanted, source.vocab)
+        else:
+            allowed = tl.load(mask + ids, inside, 0) != 0
+        inside = inside & (allowed | (keys == NAN_KEY))
+    return tl.where(inside, keys, -INFINITE_KEY)
+
+
+@triton.jit
+def _read_bits(words: Value, groups: Value, wanted: Value, vocab: Value) -> Value:
+    places = groups * (GROUP // 32) + tl.arange(0, GROUP // 32)[None, :]
+    loaded = tl.load(words + places, wanted & (places * 32 < vocab), 0)
+    bits = (loaded[:, :, None] >> tl.arange(0, 32)[None, None, :]) & 1
+    return tl.reshape(bits, (groups.shape[0], GROUP)) != 0
