@@ -51,14 +51,16 @@ class BatchMaker:
     ) -> Batch:
         """Return the batch of these examples. By default it is a whole step."""
         filled = self.examples.fill(chosen, key)
-        batch = Batch(filled.inputs)
+        batch, array, tensor = Batch(filled.inputs), None, None
         for name, value in filled.inputs.items():
-            if type(value) is np.ndarray:
-                batch[name] = torch.from_numpy(value)
+            if type(value) is np.ndarray:  # flash attention's two bounds are one array
+                batch[name] = tensor = tensor if value is array else torch.from_numpy(value)
+                array = value
         if filler:
             chosen, extra = chosen[:0], {name: values[:0] for name, values in filled.extra.items()}
             filled = Filled(filled.inputs, filled.rows[:0], filled.spans[:0], 0, extra)
-        batch.rows, batch.spans, batch._store = filled.rows, filled.spans[:, :2], self.stores[0]
+        batch.rows, batch.spans = filled.rows, filled.spans[:, :2]
+        batch._store, batch._task = self.stores[0], self.task
         batch.num_targets = filled.targets if step_targets is None else step_targets
         batch.loss_weight = (
             filled.targets * world_size / batch.num_targets if filled.targets else 0.0

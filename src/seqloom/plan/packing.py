@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from seqloom.compiled import helper, kernel
 from seqloom.plan.orders import Indices, Starts, permutation, take_runs
-from seqloom.randomness import below, derive_key, philox
+from seqloom.randomness import Word, below, derive_key, philox
 
 Counts = NDArray[np.int64]
 
@@ -71,29 +71,33 @@ def _closing_weight(
 ) -> int:
     """Return one of a pair that fills `room` exactly, or else a heaviest weight that fits."""
     fitting = _count_up_to(tree, min(room, heaviest))
-    too_light = _count_up_to(tree, room - heaviest - 1)
+    too_light = _count_up_to(tree, max(room - heaviest - 1, 0))
     words = philox(key, place, 0)
     for word in words:
         weight = _weight_at(tree, too_light + below(word, fitting - too_light))
         if left[room - weight] > (2 * weight == room):
             return weight
     # Taking the runner-up half of the time varies the bins even where no two weights are equal.
-    return _weight_at(tree, max(fitting - 1 - int(words[0] & np.uint64(1) > 0), 0))
+    return _weight_at(tree, max(fitting - 1 - int(words[0] & Word(1) > 0), 0))
+
+
+# These walk every level of the tree with masks, since branches on a weight's bits would mispredict.
 
 
 @helper
 def _add(tree: Counts, weight: int, count: int) -> None:
-    while weight < len(tree):
-        tree[weight] += count
-        weight += weight & -weight
+    below_weight, step = weight - 1, len(tree) >> 1
+    while step:
+        tree[Word(below_weight & -step | step)] += count * (not below_weight & step)
+        step >>= 1
 
 
 @helper
 def _count_up_to(tree: Counts, weight: int) -> int:
-    count = 0
-    while weight > 0:
-        count += tree[weight]
-        weight &= weight - 1
+    count, step = 0, len(tree) >> 1
+    while step:
+        count += tree[Word(weight & -step)] * bool(weight & step)
+        step >>= 1
     return count
 
 
@@ -102,8 +106,8 @@ def _weight_at(tree: Counts, rank: int) -> int:
     """Return the weight of the unplaced unit that has `rank` lighter ones before it."""
     weight, step = 0, len(tree) >> 1
     while step:
-        count = tree[weight + step]
-        passed = (count - rank - 1) >> 63  # all ones if count <= rank: a branch would mispredict
+        count = tree[Word(weight + step)]
+        passed = (count - rank - 1) >> 63  # all ones if count <= rank
         rank -= count & passed
         weight += step & passed
         step >>= 1

@@ -48,6 +48,7 @@ def locate(
         spans[line, PLACE] = table[shard, OFFSETS] + 8 * (row - table[shard, FIRST_ROW])
     for line in range(len(chosen)):
         spans[line, FIRST] += carray(pointer(spans[line, PLACE]), 1, np.int64)[0]
+        prefetch(_address(table, spans, line))
 
     row, used, widest = 0, 0, 0
     for line in range(len(chosen)):
@@ -87,14 +88,14 @@ def fill(
             spans[line, PLACE] = line * width
         start = spans[line, PLACE]
         stop = start + spans[line, LENGTH]
-        row_stop = (start // width + 1) * width
-        if packed and line + 1 < len(spans):
-            row_stop = spans[line + 1, PLACE]
+        row_stop = start + width
+        if packed:
+            row_stop = spans[line + 1, PLACE] if line + 1 < len(spans) else len(ids)
 
         write_ids(table, frames, spans, line, ids[start:stop])
         set_all(ids[stop:row_stop], pad)
         if len(labels):
-            write_labels(table, frames, spans, line, ids[start:stop], labels[start:stop])
+            write_labels(table, frames, spans, line, labels[start:stop])
             set_all(labels[stop:row_stop], IGNORED)
             if ignore_first:
                 labels[start] = IGNORED
@@ -112,6 +113,16 @@ def fill(
     if packed:
         bounds[bound_count] = len(ids)
     return bound_count + 1, longest
+
+
+@kernel
+def take_rows(rows: NDArray[np.int32], targets: NDArray[np.int32], chosen: Ids, taken: Ids) -> int:
+    """Put the chosen examples' rows in `taken`, and return the sum of their targets."""
+    total = 0
+    for line, example in enumerate(chosen):
+        taken[line] = rows[example]
+        total += targets[example]
+    return total
 
 
 @kernel
@@ -171,12 +182,9 @@ def write_ids(table: Table, frames: Table, spans: Table, line: int, ids: Ids) ->
 
 
 @helper
-def write_labels(
-    table: Table, frames: Table, spans: Table, line: int, ids: Ids, labels: Ids
-) -> None:
+def write_labels(table: Table, frames: Table, spans: Table, line: int, labels: Ids) -> None:
     """Label one example with its ids. Its stored ones count only under their loss mask, if any."""
-    for index in range(len(labels)):
-        labels[index] = ids[index]
+    write_ids(table, frames, spans, line, labels)
     mask = table[spans[line, SHARD], MASK]
     if mask:
         first, frame = spans[line, FIRST], spans[line, FRAME]
@@ -223,5 +231,5 @@ def _address(table: Table, spans: Table, line: int) -> int:
 @helper
 def _prefetch_example(table: Table, spans: Table, line: int) -> None:
     address = _address(table, spans, line)
-    for offset in range(0, min(2 * spans[line, LENGTH] + 63, 512), 64):
+    for offset in range(64, 576, 64):
         prefetch(address + offset)

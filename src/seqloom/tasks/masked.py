@@ -83,7 +83,7 @@ class _MaskedExamples(TextExamples):
 
         # Only where some tokens cannot be chosen, or words decide, must the tokens be read.
         unsure = (column.special_counts[rows] > 0) | task.whole_word | column.has_mask
-        work = np.empty((4, pieces.lengths.max(initial=0)), np.int64)
+        work = np.empty((3, pieces.lengths.max(initial=0)), np.int64)
         for chosen, spans in pieces.scan(np.flatnonzero(unsure)):
             found = np.empty(len(chosen), np.int32)
             count_chosen(

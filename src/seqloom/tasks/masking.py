@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloom.compiled import helper, kernel
-from seqloom.randomness import below, philox
-from seqloom.tasks.fill import LENGTH, PLACE, Ids, Table, set_all, write_ids, write_labels
+from seqloom.randomness import Word, below, philox
+from seqloom.tasks.fill import LENGTH, PLACE, Ids, Table, set_all, write_labels
 from seqloom.tasks.task import IGNORED
 
-# What each id of the vocabulary is. Ids past the table's end are like its last entry.
+# What each id is. The last entry of a table of kinds stands for all ids past it.
 NEVER, OPENS_WORD, CONTINUES_WORD = range(3)
 Kinds = NDArray[np.uint8]
 
 _SURVEY_KEY = 0
 _TRIES = 16
+_ORDER, _ACTION, _REPLACEMENT = range(3)  # a draw's count is 4 * its number + one of these
 
 
 @kernel
@@ -29,18 +30,18 @@ def count_chosen(
     work: Table,
     counts: NDArray[np.int32],
 ) -> None:
-    """Count the tokens that `hide` will choose in each example. `work` is (4, longest)."""
+    """Count the tokens that `hide` will choose in each example. `work` is (3, longest)."""
     for line in range(len(spans)):
-        ids, labels = work[2, : spans[line, LENGTH]], work[3, : spans[line, LENGTH]]
-        write_ids(table, frames, spans, line, ids)
-        write_labels(table, frames, spans, line, ids, labels)
-        words, tokens = _list_words(labels, kinds, work[0], work[1])
+        labels = work[2, : spans[line, LENGTH]]
+        write_labels(table, frames, spans, line, labels)
+        words, tokens = _list_words(labels, kinds, work[0])
         wanted = min(max(round(rate * tokens), 1), tokens)
-        singles = 0
-        for size in work[1, :words]:
-            singles += size == 1
-        if singles < wanted:  # whole words may not add up to that, so fix a sum that they reach
-            wanted = _choose(work[0, :words], work[1, :words], wanted, _SURVEY_KEY, len(ids))[1]
+        # At most `tokens - words` words are longer than a token. If the rest are too few to be
+        # sure of that sum, settle on one that whole words do reach.
+        if 2 * words - tokens < wanted:
+            wanted = _choose(
+                labels, kinds, work[0, :words], wanted, _SURVEY_KEY, len(labels), work[1]
+            )
         counts[line] = wanted
 
 
@@ -52,7 +53,7 @@ def hide(
     examples: Ids,
     counts: NDArray[np.int32],
     kinds: Kinds,
-    ordinary: NDArray[np.int64],
+    ordinary: Ids,
     mask: int,
     key: int,
     work: Table,
@@ -63,73 +64,75 @@ def hide(
     """
     for line, example in enumerate(examples):
         span = slice(spans[line, PLACE], spans[line, PLACE] + spans[line, LENGTH])
-        own_ids, own_labels = ids[span], labels[span]
-        picked = 0
+        own_ids, own_labels, count, places = ids[span], labels[span], counts[example], work[1]
         for attempt in range(_TRIES + 1):
-            words = _list_words(own_labels, kinds, work[0], work[1])[0]
+            starts = work[0, : _list_words(own_labels, kinds, work[0])[0]]
             try_key, stream = key + attempt, example
             if attempt == _TRIES:  # the order that `count_chosen` took is sure to reach its sum
                 try_key, stream = _SURVEY_KEY, len(own_ids)
-            picked, tokens = _choose(
-                work[0, :words], work[1, :words], counts[example], try_key, stream
-            )
-            if tokens == counts[example]:
+            found = _choose(own_labels, kinds, starts, count, try_key, stream, places)
+            if found == count:
                 break
         set_all(own_labels, IGNORED)
-        for word in range(picked):
-            for place in range(work[0, word], work[0, word] + work[1, word]):
+        for block in range(0, found, 4):
+            actions = philox(key, example, 4 * block + _ACTION)
+            for number in range(block, min(block + 4, found)):
+                place, tenth = Word(places[number]), below(actions[number - block], 10)
                 own_labels[place] = own_ids[place]
-                draws = philox(key, example, 2 * place + 1)
-                tenth = below(draws[0], 10)
-                if tenth < 8:
-                    own_ids[place] = mask
-                elif tenth == 8:
-                    own_ids[place] = ordinary[below(draws[1], len(ordinary))]
+                own_ids[place] = mask if tenth < 8 else own_ids[place]
+                if tenth == 9:
+                    draw = philox(key, example, 4 * number + _REPLACEMENT)[0]
+                    own_ids[place] = ordinary[below(draw, len(ordinary))]
 
 
 @helper
-def _list_words(labels: Ids, kinds: Kinds, starts: Ids, sizes: Ids) -> tuple[int, int]:
-    """List the words of labelled tokens that may be chosen; return their number and tokens."""
+def _kind(kinds: Kinds, label: int) -> int:
+    kind: int = kinds[Word(min(label, len(kinds) - 1))] if label >= 0 else NEVER
+    return kind
+
+
+@helper
+def _list_words(labels: Ids, kinds: Kinds, starts: Ids) -> tuple[int, int]:
+    """List where the words that may be chosen start; return their number and their tokens."""
     words, tokens, inside = 0, 0, False
-    for place, label in enumerate(labels):
-        kind = kinds[min(label, len(kinds) - 1)] if label >= 0 else NEVER
-        if kind != NEVER:
-            opens = kind == OPENS_WORD or not inside
-            starts[words], sizes[words] = place, 0  # kept only if this token opens a word
-            words += opens
-            sizes[words - 1] += 1
-            tokens += 1
+    for place in range(len(labels)):
+        kind = _kind(kinds, labels[place])
+        starts[Word(words)] = place  # kept only if this token opens a word
+        words += (kind == OPENS_WORD) | ((kind == CONTINUES_WORD) & (not inside))
         inside = kind != NEVER
+        tokens += inside
     return words, tokens
 
 
 @helper
-def _choose(starts: Ids, sizes: Ids, wanted: int, key: int, stream: int) -> tuple[int, int]:
-    """Move random words to the front while they fit `wanted` tokens.
+def _choose(
+    labels: Ids, kinds: Kinds, starts: Ids, wanted: int, key: int, stream: int, places: Ids
+) -> int:
+    """List the `places` of random words that fit `wanted` tokens, and return how many they are.
 
-    Returns their number and their tokens. If no word fits, the shortest is taken.
+    If no word fits, a shortest one is taken. This uses up `starts`.
     """
-    picked, tokens, shortest = 0, 0, 0
-    draws = philox(key, stream, 0)
-    for word in range(len(starts)):
-        if tokens == wanted:
-            break
-        if word and not word % 4:
-            draws = philox(key, stream, 2 * word)
-        _swap(starts, sizes, word, word + below(draws[word % 4], len(starts) - word))
-        if tokens + sizes[word] <= wanted:
-            tokens += sizes[word]
-            _swap(starts, sizes, word, picked)
-            picked += 1
-        elif sizes[word] < sizes[shortest]:
-            shortest = word
-    if wanted and not picked:
-        _swap(starts, sizes, 0, shortest)
-        return 1, sizes[0]
-    return picked, tokens
-
-
-@helper
-def _swap(starts: Ids, sizes: Ids, here: int, there: int) -> None:
-    starts[here], starts[there] = starts[there], starts[here]
-    sizes[here], sizes[there] = sizes[there], sizes[here]
+    found, shortest, shortest_start = 0, len(labels) + 1, 0
+    for block in range(0, len(starts), 4):
+        draws = philox(key, stream, 4 * block + _ORDER)
+        for word in range(block, min(block + 4, len(starts))):
+            other = Word(word + below(draws[word - block], len(starts) - word))
+            start, size = starts[other], 1
+            starts[other] = starts[word]
+            while (
+                start + size < len(labels) and _kind(kinds, labels[start + size]) == CONTINUES_WORD
+            ):
+                size += 1
+            if found + size <= wanted:
+                for place in range(start, start + size):
+                    places[found] = place
+                    found += 1
+                if found == wanted:
+                    return found
+            elif size < shortest:
+                shortest, shortest_start = size, start
+    if wanted and not found:
+        for offset in range(shortest):
+            places[offset] = shortest_start + offset
+        return shortest
+    return found

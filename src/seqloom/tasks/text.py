@@ -13,7 +13,7 @@ from seqloom.errors import SeqloomError
 from seqloom.plan.orders import starts_of
 from seqloom.store.columns import RaggedColumn
 from seqloom.store.store import Store
-from seqloom.tasks.fill import Table, fill, fill_values
+from seqloom.tasks.fill import Table, fill, fill_values, take_rows
 from seqloom.tasks.pieces import MOST_ROWS, Framing, Pieces, join
 from seqloom.tasks.task import IGNORED, Chosen, Costs, Examples, Filled, Setting
 from seqloom.text.facts import TokenizerFacts
@@ -143,7 +143,7 @@ class TextExamples(Examples):
         """Return a store's examples, each within the limits, and add to `costs`."""
 
     def count_targets(self, chosen: Chosen) -> int:
-        return sum(self.targets.take(chosen).tolist())
+        return take_rows(self.rows, self.targets, chosen, np.empty_like(chosen))
 
     def count_tokens(self, chosen: Chosen) -> int:
         return int(self.lengths[chosen].sum(dtype=np.int64))
@@ -195,8 +195,8 @@ class TextExamples(Examples):
 
     def filled(self, inputs: dict[str, Any], chosen: Chosen, spans: Table) -> Filled:
         """Return `inputs` with what is known of their examples."""
-        rows = self.rows.take(chosen).astype(np.int64)
-        return Filled(inputs, rows, spans, self.count_targets(chosen), {})
+        rows = np.empty_like(chosen)
+        return Filled(inputs, rows, spans, take_rows(self.rows, self.targets, chosen, rows), {})
 
     def write_values(
         self, pieces: Pieces, chosen: Chosen, spans: Table, shape: tuple[int, ...]

@@ -1,0 +1,124 @@
+"""Plans whose batches hold whole groups and are all exactly full, but for the last.
+
+Which group sizes share a batch is settled once, so no later epoch can fail. Each epoch shuffles
+those batches, and deals the groups of each size into their places afresh.
+"""
+
+import random
+from collections import Counter
+
+import numpy as np
+
+from seqloom.errors import SeqloomError
+from seqloom.plan.cutting import INSIDE_UNIT, MAY_CUT
+from seqloom.plan.epoch import Epoch, ListedEpoch
+from seqloom.plan.orders import Indices, permutation, shuffle_runs, sort_by, starts_of, take_runs
+from seqloom.randomness import derive_key
+
+Pattern = tuple[int, ...]  # the sizes of a batch's groups
+
+_REPAIRS = 1000  # tries at mending a tiling that left groups over
+
+
+class TiledPlan:
+    """Shuffled batches of exactly `batch_size` examples, whose groups are `codes`, from 0 up."""
+
+    def __init__(self, codes: Indices, batch_size: int, seed: int, drop_short: bool) -> None:
+        self._members, self._group_starts = sort_by(codes)
+        self._batch_size, self._seed = batch_size, seed
+        self._groups, self._size_starts = sort_by(np.bincount(codes))
+        sizes = np.diff(self._size_starts)
+        patterns, rest = tile({int(s): int(sizes[s]) for s in np.flatnonzero(sizes)}, batch_size)
+        # The last batch, which may be empty, holds the rest.
+        self._sizes = np.concatenate(
+            [np.tile(np.array(pattern, np.int32), count) for pattern, count in patterns.items()]
+            + [np.array(rest, np.int32)]
+        )
+        self._groups_a_batch = np.repeat([*map(len, patterns), len(rest)], [*patterns.values(), 1])
+        self._full = patterns.total()
+        self.batch_count = self._full + bool(rest and not drop_short)
+        self.bookmarks: dict[int, float] = {}
+
+    def fewest_groups(self, batches: int) -> int:
+        """Return the fewest groups that the last `batches` batches of an epoch can hold."""
+        short = self.batch_count - self._full
+        full = np.sort(self._groups_a_batch[:-1])[: batches - short]
+        return int(full.sum() + short * self._groups_a_batch[-1])
+
+    def epoch(self, number: int) -> Epoch:
+        key = derive_key(self._seed, "tiles", number)
+        batches = np.append(permutation(self._full, key), np.int32(self._full))
+        sizes = take_runs(self._sizes, starts_of(self._groups_a_batch), batches)
+        shuffled = self._groups.copy()
+        shuffle_runs(shuffled, self._size_starts, derive_key(key, "groups"), 0)
+        groups = np.empty_like(shuffled)
+        groups[sort_by(sizes)[0]] = shuffled
+        order = take_runs(self._members, self._group_starts, groups)
+        flags = np.full(len(order), INSIDE_UNIT, np.uint8)
+        flags[starts_of(sizes)[:-1]] = MAY_CUT
+        starts = np.minimum(np.arange(self.batch_count + 1) * self._batch_size, len(order))
+        return ListedEpoch(order, starts, flags)
+
+
+def tile(counts: dict[int, int], batch_size: int) -> tuple[Counter[Pattern], Pattern]:
+    """Return how many full batches of each pattern use up the groups, and the sizes left over.
+
+    `counts` says how many groups have each size. What is left over is less than a batch. The
+    problem is NP-hard, so this fills greedily, then undoes random batches and fills again.
+    """
+    chance = random.Random(0)
+    best = Counter[Pattern](), Counter(counts)
+    _fill(*best, batch_size, None)
+    for _ in range(_REPAIRS):
+        if _rows(best[1]) < batch_size or not best[0]:
+            break
+        patterns, left = best[0].copy(), best[1].copy()
+        for pattern in chance.choices(list(patterns), k=chance.randint(1, 3)):
+            undone = round(patterns[pattern] ** chance.random())
+            patterns[pattern] -= undone
+            for size in pattern:
+                left[size] += undone
+        _fill(patterns, left, batch_size, chance)
+        if _rows(left) <= _rows(best[1]):
+            best = +patterns, left
+    patterns, left = best
+    if _rows(left) >= batch_size:
+        raise SeqloomError(
+            f"Found no way to fill runs of exactly batch_size={batch_size} with whole groups: "
+            f"groups of these sizes and counts are left over: {dict(sorted((+left).items()))}. "
+            "Choose a batch_size that the groups' sizes divide, or pass split_groups=True."
+        )
+    return patterns, tuple(left.elements())
+
+
+def _rows(groups: Counter[int]) -> int:
+    return sum(size * count for size, count in groups.items())
+
+
+def _fill(
+    patterns: Counter[Pattern], left: Counter[int], batch_size: int, chance: random.Random | None
+) -> None:
+    """Move groups from `left` into `patterns` until no batch can be filled."""
+    while used := _one_batch(+left, batch_size, chance):
+        repeats = min(left[size] // count for size, count in used.items())
+        patterns[tuple(used.elements())] += repeats
+        left.subtract({size: count * repeats for size, count in used.items()})
+
+
+def _one_batch(left: Counter[int], room: int, chance: random.Random | None) -> Counter[int]:
+    """Return groups that sum to `room`, if any do: the largest that can, or some by chance."""
+    sizes = sorted(left)
+    sums = [1]  # bit n of sums[i] is set if groups of the first i sizes can sum to n
+    for size in sizes:
+        reached = sums[-1]
+        for _ in range(min(left[size], room // size)):
+            reached |= reached << size
+        sums.append(reached & ((2 << room) - 1))
+    used = Counter[int]()
+    if sums.pop() >> room:
+        for size, smaller in zip(reversed(sizes), reversed(sums), strict=True):
+            counts = range(min(left[size], room // size) + 1)
+            fitting = [count for count in counts if smaller >> (room - count * size) & 1]
+            used[size] = chance.choice(fitting) if chance else fitting[-1]
+            room -= used[size] * size
+    return +used
