@@ -12,17 +12,17 @@ from pydoc_data.topics import topics
 
 import torch
 from rich.progress import Progress
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, get_linear_schedule_with_warmup
 
 import seqloom as sl
 
-CONTEXT = 128
+CONTEXT, VOCABULARY, WARM_UP = 128, 2000, 40
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("source", nargs="?", help="any file that seqloom.build reads")
 parser.add_argument("--text", help="its column, if it has several")
 parser.add_argument("--split", default="line", choices=["line", "paragraph", "file"])
-parser.add_argument("--steps", type=int, default=400)
+parser.add_argument("--steps", type=int, default=800)
 arguments = parser.parse_args()
 
 source = arguments.source or [{"text": text} for text in dict.fromkeys(topics.values())]
@@ -44,12 +44,11 @@ def train(store):
     torch.manual_seed(0)
     model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, arguments.steps)
+    schedule = get_linear_schedule_with_warmup(optimizer, WARM_UP, arguments.steps)
 
     loader = sl.Loader(store, sl.Causal(max_length=CONTEXT), batch_size=8, pack=True)
-    print(
-        f"{loader.stats.tokens:,} tokens in {len(loader)} batches, {loader.stats.padding:.1%} padding"
-    )
+    stats = loader.stats
+    print(f"{stats.tokens:,} tokens in {stats.batches} batches, {stats.padding:.1%} padding")
     batches = islice(chain.from_iterable(repeat(loader)), arguments.steps)
     with Progress() as bar:
         for step, batch in enumerate(bar.track(batches, arguments.steps, description="Training")):
@@ -59,7 +58,7 @@ def train(store):
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-            if step % 50 == 0 or step == arguments.steps - 1:
+            if step % 100 == 0 or step == arguments.steps - 1:
                 print(f"step {step:4}  loss {loss.item():.2f}")
     return model.eval()
 
@@ -74,7 +73,7 @@ def sample(model, tokenizer):
 
 
 try:
-    tokenizer = sl.SentencePieceTokenizer.train(source, vocab_size=4000, **reading)
+    tokenizer = sl.SentencePieceTokenizer.train(source, vocab_size=VOCABULARY, **reading)
     with tempfile.TemporaryDirectory() as folder:
         store = sl.build(source, Path(folder, "corpus.loom"), tokenizer, **reading)
         print("\n" + sample(train(store), tokenizer))

@@ -1,0 +1,30 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+
+
+def run(example, monkeypatch, *arguments):
+    monkeypatch.setattr("sys.argv", [str(example), *map(str, arguments)])
+    runpy.run_path(str(example), run_name="__main__")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run(example, monkeypatch, "--steps", 2)
+    printed = capsys.readouterr().out
+    assert printed
+    assert " nan" not in printed
+
+
+def test_the_demo_learns_a_users_file(tmp_path, monkeypatch, capsys):
+    book = tmp_path / "book.txt"
+    book.write_text("".join(f"Глава {n % 7}. Мороз и солнце.\n" for n in range(900)), "utf-8")
+    demo = next(example for example in EXAMPLES if example.name == "pretrain.py")
+    run(demo, monkeypatch, book, "--split", "file", "--steps", 40)
+    lines = capsys.readouterr().out.splitlines()
+    first, last = (float(line.split()[-1]) for line in lines if line.startswith("step"))
+    assert last < first / 2
