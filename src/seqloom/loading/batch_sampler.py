@@ -1,7 +1,8 @@
 """BatchSampler: the planner, for any dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from seqloom.loading.walk import Walk, check_ranks
 from seqloom.plan.arranging import Groups, SplitGroups
 from seqloom.plan.planner import make_plan
 from seqloom.plan.schedule import Schedule
+from seqloom.plan.tiling import TiledPlan
 from seqloom.store.manifest import checksum
 
 _LONGEST = 2**31 - 1
@@ -87,6 +89,40 @@ class BatchSampler(Walk[list[int]]):
         tokens = self._widths[schedule.epoch.examples(0, fields["examples"])].sum(dtype=np.int64)
         return Stats(**fields, tokens=int(tokens))
 
+    def flat(self) -> "FlatSampler":
+        """Return single indices, for a trainer that cuts them into batches of `batch_size` itself.
+
+        Each run of `batch_size` holds whole groups, and only a rank's last run may be short. Group
+        sizes that cannot fill such runs, and `max_tokens`, are a SeqloomError.
+        """
+        batching, groups, size = self._batching, self._groups, self._batching.batch_size
+        if batching.max_tokens or not size:
+            raise SeqloomError(
+                f"A flat order has runs of one size, which max_tokens={batching.max_tokens} would "
+                "cut short. Give batch_size alone."
+            )
+        runs = self._fresh_copy()
+        if groups is not None and batching.shuffle and groups.split is not True:
+            runs._plan = TiledPlan(groups.codes, size, batching.seed, batching.drop_last)
+            runs._planned = None
+        runs._check_runs(size)
+        return FlatSampler(runs, size)
+
+    def _check_runs(self, size: int) -> None:
+        """Refuse a plan in which a short batch comes, or may come, before a rank's last."""
+        schedule, world_size = self._whole_schedule(), self.ranks[1]
+        full = schedule.slot_count - world_size
+        last_step = 0 if self._batching.drop_last else self._plan.batch_count % world_size
+        tiled = (
+            isinstance(self._plan, TiledPlan) and last_step and self._plan.fewest_groups(last_step)
+        )
+        if 0 < tiled < world_size or schedule.start(full) != full * size:
+            raise SeqloomError(
+                f"In this order, whole groups do not fill each run of batch_size={size} up to the "
+                f"last step of {world_size} rank(s). Pass shuffle=True, which may reorder groups, "
+                "drop_last=True or split_groups=True, or choose another batch_size."
+            )
+
     def _items(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[list[int]]:
         return (schedule.examples(slot, slot + 1).tolist() for slot in slots)
 
@@ -96,6 +132,44 @@ class BatchSampler(Walk[list[int]]):
     @cached_property
     def _fingerprint(self) -> str:
         return checksum([self._widths, b"" if self._groups is None else self._groups.codes])
+
+
+class FlatSampler:
+    """What `BatchSampler.flat` returns, for the `sampler=` of a DataLoader of that `batch_size`.
+
+    Its epochs and state are a BatchSampler's. The state counts whole runs.
+    """
+
+    def __init__(self, runs: BatchSampler, size: int) -> None:
+        self._runs, self._size = runs, size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next run belongs to."""
+        return self._runs.epoch
+
+    def __len__(self) -> int:
+        """Return this rank's indices in the current epoch. The number of runs never changes."""
+        schedule, (rank, world_size) = self._runs._whole_schedule(), self._runs.ranks
+        last = schedule.slot_count - world_size + rank
+        return (len(self._runs) - 1) * self._size + schedule.start(last + 1) - schedule.start(last)
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self._runs)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop this epoch."""
+        self._runs.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the runs begun so far."""
+        return {"flat": self._runs.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a flat order's `state`."""
+        if not isinstance(state, Mapping) or "flat" not in state:
+            raise SeqloomError(f"Expected the state_dict() of a flat order, got {state!r}.")
+        self._runs.load_state_dict(state["flat"])
 
 
 def _checked(lengths: Any, batching: Batching) -> NDArray[np.int32]:
@@ -115,4 +189,4 @@ def _checked(lengths: Any, batching: Batching) -> NDArray[np.int32]:
             f"{len(bad):,} lengths are not whole numbers from 0 to {most:,}, the most that a batch "
             f"holds; row {bad[0]} has {values[bad[0]]}. Mend those rows, or raise max_tokens."
         )
-    return values.astype(np.int32)
+    return np.array(values, np.int32)

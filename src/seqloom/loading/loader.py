@@ -1,15 +1,18 @@
 """Loader: a store's batches, as tensors."""
 
 from collections.abc import Iterator
+from typing import Self
 
 import torch
 
+from seqloom.checks import whole_number
 from seqloom.loading.batch import Batch
 from seqloom.loading.delivery import check_device, deliver
 from seqloom.loading.maker import BatchMaker
 from seqloom.loading.mix import Mix
 from seqloom.loading.options import Batching
 from seqloom.loading.store_walk import StoreWalk
+from seqloom.loading.walk import check_ranks
 from seqloom.plan.arranging import SplitGroups
 from seqloom.plan.schedule import Schedule
 from seqloom.store.store import Store
@@ -59,9 +62,17 @@ class Loader(StoreWalk[Batch]):
             batch_size, max_tokens, pack, group, split_groups, shuffle, seed, drop_last
         )
         self.store, self.task, self.device = store, task, check_device(device)
+        self.pack, self.drop_last = batching.pack, batching.drop_last
         super().__init__(
             BatchMaker(store, task, batching.setting), batching, accumulate, rank, world_size
         )
+
+    def for_rank(self, rank: int, world_size: int, accumulate: int = 1) -> Self:
+        """Return a loader of the same epochs for this rank, at epoch 0. The plan is shared."""
+        other = self._fresh_copy()
+        other.ranks = check_ranks(rank, world_size)
+        other.accumulate = whole_number("accumulate", accumulate)
+        return other
 
     def _items(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[Batch]:
         return deliver(self._maker.make, self._tickets(schedule, slots, epoch), self.device)

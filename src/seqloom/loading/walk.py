@@ -1,11 +1,13 @@
 """A rank's way through the epochs of a plan: its length, its position, and saved state."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from seqloom.checks import real_number, whole_number
 from seqloom.errors import SeqloomError
+from seqloom.loading.frameworks import is_throwaway_loop, refuse_rewinding, refuse_second_sharding
 from seqloom.loading.options import Batching
 from seqloom.plan.epoch import Epoch
 from seqloom.plan.planner import Plan
@@ -67,6 +69,19 @@ class Walk(ABC, Generic[Item]):
         """This object, for frameworks that call `loader.sampler.set_epoch`."""
         return self
 
+    @property
+    def remaining(self) -> int:
+        """This rank's batches in the next loop: `len`, or what a loaded state leaves of them."""
+        len(self)
+        start = self._start()
+        return (self._schedule(start).slot_count - start.batches) // self.ranks[1]
+
+    @property
+    def example_count(self) -> int:
+        """The current epoch's examples, over all ranks."""
+        schedule = self._whole_schedule()
+        return schedule.start(schedule.slot_count)
+
     def __len__(self) -> int:
         """Return a rank's batches in a whole epoch: the same on every rank and in every epoch."""
         slots = count_slots(self._plan.batch_count, self._step_size, self._batching.drop_last)
@@ -81,6 +96,9 @@ class Walk(ABC, Generic[Item]):
         """Yield an epoch's batches, from its start unless a state has just been loaded."""
         len(self)
         rank, world_size = self.ranks
+        refuse_second_sharding(world_size)
+        if self._resumed and is_throwaway_loop():
+            return
         self._position = start = self._start()
         self._resumed, self._loop = False, (loop := object())
         schedule = self._schedule(start)
@@ -100,6 +118,8 @@ class Walk(ABC, Generic[Item]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A loaded position in that same epoch is kept."""
         if (epoch := whole_number("epoch", epoch, 0)) != self.epoch:
+            if self._resumed:
+                refuse_rewinding(epoch, self.epoch)
             self._position, self._resumed, self._loop = Position(epoch), False, None
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,6 +168,12 @@ class Walk(ABC, Generic[Item]):
                 "The state's bookmark", state["bookmark"], 0
             )
         self._position, self._resumed, self._loop = position, True, None
+
+    def _fresh_copy(self) -> Self:
+        """Return a walk over the same plan, at the start of epoch 0."""
+        other = copy.copy(self)
+        other._position, other._resumed, other._loop = Position(0), False, None
+        return other
 
     @property
     def _step_size(self) -> int:
