@@ -1,5 +1,19 @@
 """Trainer, generation and packing checks for transformers."""
 
-from seqloom.hf.generation import SamplerProcessor, generate
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["SamplerProcessor", "generate"]
+from seqloom.hf.generation import SamplerProcessor, generate
+from seqloom.hf.packing import check_packing
+
+if TYPE_CHECKING:
+    from seqloom.hf.trainer import Trainer, TrainerMixin
+
+__all__ = ["SamplerProcessor", "Trainer", "TrainerMixin", "check_packing", "generate"]
+
+
+def __getattr__(name: str) -> object:
+    # The Trainer loads on first use, since it is slow to import and needs accelerate.
+    if name not in __all__:
+        raise AttributeError(f"module 'seqloom.hf' has no attribute {name!r}")
+    return getattr(import_module("seqloom.hf.trainer"), name)

@@ -1,0 +1,64 @@
+"""One pass of a Trainer over an evaluation loader, whose batches differ in size."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+
+from seqloom.loading.batch import Batch
+from seqloom.loading.loader import Loader
+
+
+def count_targets(batch: Batch, world_size: int) -> int:
+    """Return the labels that count in this batch alone; none for a filler."""
+    return round(batch.loss_weight * batch.num_targets / world_size)
+
+
+class Evaluation:
+    """Stands in for the dataloader, and keeps what the Trainer's loop gathers free of fillers.
+
+    `start` runs before the first batch, when the model is ready.
+    """
+
+    def __init__(self, loader: Loader, accelerator: Any, start: Callable[[Loader], None]) -> None:
+        self.loader, self._accelerator, self._start = loader, accelerator, start
+        self.example_count = loader.example_count
+        self.at_last_batch = False
+        self._replicas = accelerator.num_processes // loader.ranks[1]  # that share each batch
+        self._targets = 0  # of the current batch
+        self._totals: list[torch.Tensor] = []  # summed loss and targets, a batch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._start(self.loader)
+        for number, batch in enumerate(self.loader, 1):
+            self._targets = count_targets(batch, self.loader.ranks[1])
+            self.at_last_batch = number == len(self.loader)
+            yield batch
+
+    def add_loss(self, mean: torch.Tensor) -> None:
+        """Count the current batch's mean loss."""
+        mean = mean.float() if self._targets else torch.zeros_like(mean, dtype=torch.float32)
+        self._totals.append(torch.stack([mean, torch.ones_like(mean)]) * self._targets)
+
+    def mean_loss(self) -> float | None:
+        """Return the mean over the targets of all ranks, if the model gave a loss."""
+        if not self._totals:
+            return None
+        totals = self._accelerator.gather(torch.stack(self._totals)).cpu().double().sum(dim=0)
+        return float(totals[0] / totals[1])
+
+    def gather(self, values: Any) -> Any:
+        """Return the current step's rows from all ranks, in the epoch's order."""
+        return recursively_apply(self._gather_rows, values)
+
+    def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        accelerator, tensor = self._accelerator, torch.atleast_1d(tensor)
+        own_rows = torch.tensor([len(tensor) if self._targets else 0], device=tensor.device)
+        counts = accelerator.gather(own_rows).tolist()
+        parts = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(len(counts))
+        rows = [part[:count] for part, count in zip(parts, counts, strict=True)]
+        return torch.cat(rows[:: self._replicas])

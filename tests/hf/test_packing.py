@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import seqloom as sl
+from seqloom.hf import check_packing
+from tests.loading.stores import ids_store, one_batch, plain, random_rows
+from tests.recipes.training import tiny_model
+
+CAUSAL, MASKED = sl.Causal(max_length=48), sl.Masked(max_length=48)
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4, "num_hidden_layers": 2}
+
+
+def packed(task, lengths=(9, 20, 5, 30, 14, 40), **options):
+    return one_batch(ids_store(random_rows(lengths)), task, **{"pack": True} | options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lengths", [(9, 20, 5, 30, 14, 40), (40, 41)])
+@pytest.mark.parametrize(
+    ("kind", "task", "refusal"),
+    [
+        ("llama", CAUSAL, None),
+        ("gpt2", CAUSAL, None),
+        ("mixtral", CAUSAL, None),
+        ("bert", MASKED, None),
+        ("roberta", sl.Masked(max_length=48, position_start=4), None),  # its pad id is 3 here
+        ("roberta", MASKED, "position_start=4"),
+        ("bert", sl.Masked(max_length=48, position_start=2), "position_start=0"),
+        ("bloom", CAUSAL, "see each other"),
+        ("distilbert", MASKED, "see each other"),
+        ("t5", CAUSAL, "does not take a packed batch"),
+    ],
+)
+def test_models_pass_only_if_they_keep_examples_apart(kind, task, refusal, lengths, dtype):
+    model = tiny_model(kind, 0.1, **EXPERTS if kind == "mixtral" else {}).to(dtype)
+    if refusal is None:
+        check_packing(model, packed(task, lengths))
+    else:
+        with pytest.raises(sl.SeqloomError, match=refusal):
+            check_packing(model, packed(task, lengths))
+
+
+def test_a_flat_batch_passes_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        check_packing(tiny_model("llama"), packed(CAUSAL, pack="flat", max_tokens=256))
+
+
+def test_the_two_slips_that_make_llama_leak_are_refused():
+    batch = packed(CAUSAL)
+    for slip in ({"use_cache": True}, {"attention_mask": torch.ones_like(batch["input_ids"])}):
+        with pytest.raises(sl.SeqloomError, match="as the loader made it"):
+            check_packing(tiny_model("llama"), batch | slip)
+
+
+def test_a_model_that_isolates_but_counts_positions_along_the_row_is_refused():
+    model = tiny_model("gpt2")
+    model.transformer.wpe.register_forward_pre_hook(lambda _, ids: torch.arange(ids[0].shape[1]))
+    with pytest.raises(sl.SeqloomError, match="run alone"):
+        check_packing(model, packed(CAUSAL))
+
+
+def test_the_check_leaves_everything_as_it_was():
+    model, batch = tiny_model("gpt2", 0.1).train(), packed(CAUSAL, (40, 41))
+    model.lm_head.eval()
+    before = plain(batch), [m.training for m in model.modules()], torch.get_rng_state().tolist()
+    check_packing(model, batch)
+    after = plain(batch), [m.training for m in model.modules()], torch.get_rng_state().tolist()
+    assert after == before
+
+
+def test_a_batch_that_is_not_packed_is_refused():
+    with pytest.raises(sl.SeqloomError, match="pack=True"):
+        check_packing(tiny_model("llama"), packed(CAUSAL, pack=False))

@@ -1,0 +1,287 @@
+import json
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerCallback
+
+import seqloom as sl
+from seqloom.hf import Trainer, TrainerMixin
+from tests.recipes.processes import on_ranks
+from tests.recipes.training import (
+    KINDS,
+    LEARNING_RATE,
+    ROWS,
+    assert_same,
+    plainly_trained,
+    summed_loss,
+    tiny_loader,
+    tiny_model,
+    tiny_store,
+    weights,
+)
+
+
+def arguments(folder, **changes):
+    """Plain SGD in steps of two batches, on however many ranks there are."""
+    world_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    options = {
+        "gradient_accumulation_steps": 2 // world_size,
+        "num_train_epochs": 2,
+        "optim": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    return Seq2SeqTrainingArguments(str(folder), **options | changes)
+
+
+def trained(trainer, checkpoint=None):
+    trainer.train(checkpoint and str(checkpoint))
+    return weights(trainer.model)
+
+
+class Watcher(TrainerCallback):
+    """Notes each step's epoch, after peeking at the data as a user's callback may."""
+
+    def __init__(self):
+        self.epochs = []
+
+    def on_step_end(self, args, state, control, train_dataloader, **others):
+        next(iter(train_dataloader))
+        self.epochs.append(state.epoch)
+
+
+class OwnLoss(Trainer):
+    """Has a mean loss of its own, and notes the rows that it sees."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.rows = []
+
+    def compute_loss(self, model, inputs, **options):
+        self.rows += inputs.extra["row"].tolist()
+        return model(**inputs).loss
+
+
+def summed_over_count(outputs, labels, num_items_in_batch):
+    logits = outputs.logits.flatten(0, 1)
+    total = torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+    return total / num_items_in_batch
+
+
+def train_each_way(folder):
+    found = {}
+    for kind in KINDS:
+        trainer = Trainer(tiny_model(kind), arguments(folder), train_loader=tiny_loader(kind))
+        found[kind] = trained(trainer)
+    four = arguments(folder)
+    four.gradient_accumulation_steps *= 2
+    found["steps of four"] = trained(Trainer(tiny_model("bert"), four, tiny_loader("bert")))
+    one_row = tiny_loader("gpt2", tiny_store().select([0]))
+    found["filler"] = trained(Trainer(tiny_model("gpt2"), arguments(folder), one_row))
+    found["own loss"] = trained(
+        OwnLoss(tiny_model("llama"), arguments(folder), tiny_loader("llama"))
+    )
+    t5 = tiny_loader("t5")
+    found["function"] = trained(
+        Trainer(tiny_model("t5"), arguments(folder), t5, compute_loss_func=summed_over_count)
+    )
+    smooth = arguments(folder, label_smoothing_factor=0.1)
+    found["smoothed"] = trained(Trainer(tiny_model("t5"), smooth, t5))
+    return found
+
+
+@cache
+def plain_weights():
+    expected = {kind: plainly_trained(kind, 2) for kind in KINDS}
+    return expected | {
+        "steps of four": plainly_trained("bert", 2, step_size=4),
+        "filler": plainly_trained("gpt2", 2, store=tiny_store().select([0])),
+        "own loss": expected["llama"],
+        "function": expected["t5"],
+        "smoothed": plainly_trained("t5", 2, smoothing=0.1),
+    }
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_each_steps_gradient_is_the_token_means(tmp_path, world_size):
+    for found in on_ranks(world_size, train_each_way, tmp_path):
+        assert_same(found, plain_weights())
+
+
+def adam_trainer(folder, kind, dropout, **changes):
+    options = {"optim": "adamw_torch", "learning_rate": 0.01, "lr_scheduler_type": "linear"}
+    args = arguments(folder, adam_epsilon=1e-4, **options | changes)
+    return Trainer(tiny_model(kind, dropout), args, tiny_loader(kind), callbacks=[Watcher()])
+
+
+def outcome(trainer, checkpoint=None):
+    return trained(trainer, checkpoint), trainer.pop_callback(Watcher).epochs
+
+
+def break_and_resume(folder):
+    """Return the unbroken run, and runs resumed mid-epoch, at its end, later, and last."""
+    runs = {}
+    for kind in KINDS:
+        saving = adam_trainer(folder / kind, kind, 0.1, save_strategy="steps", save_steps=1)
+        runs[kind] = {0: outcome(saving)}
+        saving.accelerator.wait_for_everyone()
+        epoch = saving.state.global_step // 2
+        for step in (1, epoch, epoch + 1, 2 * epoch):
+            checkpoint = folder / kind / f"checkpoint-{step}"
+            runs[kind][step] = outcome(adam_trainer(folder, kind, 0.1), checkpoint)
+    return runs
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_resumed_runs_end_with_the_unbroken_runs_weights(tmp_path, world_size):
+    for runs in chain.from_iterable(
+        map(dict.values, on_ranks(world_size, break_and_resume, tmp_path))
+    ):
+        expected, epochs = runs.pop(0)
+        assert len(runs) == 4
+        assert epochs == pytest.approx(np.linspace(0, 2, len(epochs) + 1)[1:])
+        for step, (found, later_epochs) in runs.items():
+            assert found.equal(expected)
+            assert later_epochs == epochs[step:]
+
+
+def save_each_step(folder):
+    return {
+        kind: trained(adam_trainer(folder / kind, kind, 0.0, save_strategy="steps", save_steps=2))
+        for kind in KINDS
+    }
+
+
+def resume_elsewhere(folder):
+    same_steps = {
+        kind: trained(adam_trainer(folder, kind, 0.0), folder / kind / "checkpoint-4")
+        for kind in KINDS
+    }
+    other_steps = []
+    for options in ({}, {"max_steps": 14}):
+        args = arguments(folder, optim="adamw_torch", **options)
+        args.gradient_accumulation_steps = 1 if args.world_size == 1 else 3
+        trainer = OwnLoss(tiny_model("gpt2"), args, tiny_loader("gpt2"))
+        trainer.train(str(folder / "gpt2/checkpoint-2"))
+        other_steps.append((trainer.rows, trainer.state.global_step, trainer.state.epoch))
+    return same_steps, other_steps
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
+def test_a_run_resumes_on_another_world_size(tmp_path, before, after):
+    expected = on_ranks(before, save_each_step, tmp_path)[0]
+    ranks = on_ranks(after, resume_elsewhere, tmp_path)
+    seen = [batch.rows.tolist() for batch in tiny_loader("gpt2")][:4]
+    for same_steps, ((rows, _, epoch), (_, steps, _)) in ranks:
+        assert_same(same_steps, expected)
+        assert (epoch, steps) == (2, 14)
+        seen.append(rows)
+    assert sorted(chain(*seen)) == sorted([*range(ROWS)] * 2)
+
+
+class Generating(TrainerMixin, Seq2SeqTrainer):
+    pass
+
+
+def evaluate_each_way(folder):
+    store, found = tiny_store(), {}
+    for kind in KINDS:
+        loaders = {"all": tiny_loader(kind), "one": tiny_loader(kind, store.select([5]))}
+        trainer = Trainer(tiny_model(kind), arguments(folder), eval_loader=loaders)
+        found[kind] = [trainer.evaluate(), trainer.evaluate()]
+
+    in_order = tiny_loader("gpt2", shuffle=False)
+    trainer = Trainer(tiny_model("gpt2"), arguments(folder))
+    found["predicted"] = trainer.predict(in_order)
+    found["one predicted"] = trainer.predict(tiny_loader("gpt2", store.select([5])))
+
+    def count_rows(prediction, compute_result):
+        counts.append((len(prediction.label_ids), len(prediction.losses), compute_result))
+        return {"rows": sum(rows for rows, _, _ in counts)} if compute_result else None
+
+    found["counts"] = counts = []
+    args = arguments(folder, batch_eval_metrics=True, include_for_metrics=["loss"])
+    trainer = Trainer(tiny_model("gpt2"), args, None, in_order, compute_metrics=count_rows)
+    found["batchwise"] = trainer.evaluate()
+
+    options = {"predict_with_generate": True, "generation_max_length": 3, "eval_strategy": "epoch"}
+    trainer = Generating(
+        tiny_model("t5"),
+        arguments(folder, **options),
+        train_loader=tiny_loader("t5"),
+        eval_loader=tiny_loader("t5"),
+        compute_metrics=lambda prediction: {"rows": len(prediction.predictions)},
+    )
+    found["generating"] = trained(trainer), trainer.state.log_history[0]["eval_rows"]
+    return found
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@torch.no_grad()
+def test_evaluation_counts_each_example_once(tmp_path, world_size):
+    store, gpt2 = tiny_store(), tiny_model("gpt2")
+    found = on_ranks(world_size, evaluate_each_way, tmp_path)[-1]
+    for kind in KINDS:
+        for name, rows in {"all": store, "one": store.select([5])}.items():
+            model = tiny_model(kind)
+            losses, counts = zip(
+                *(summed_loss(model, b) for b in tiny_loader(kind, rows)), strict=True
+            )
+            for metrics in found[kind]:
+                assert metrics[f"eval_{name}_loss"] == pytest.approx(
+                    float(sum(losses) / sum(counts)), 1e-5
+                )
+
+    logits, labels, metrics = found["predicted"]
+    assert [row[row >= 0].tolist() for row in labels] == [
+        store["ids"][r].tolist() for r in range(ROWS)
+    ]
+    ids = torch.tensor([store["ids"][ROWS - 1].tolist()])
+    assert_same(torch.from_numpy(logits[-1:, : ids.shape[1]]), gpt2(ids).logits)
+    assert metrics["test_loss"] == pytest.approx(found["gpt2"][0]["eval_all_loss"])
+    assert len(found["one predicted"].predictions) == 1
+    assert found["batchwise"]["eval_rows"] == found["generating"][1] == ROWS
+    assert all(rows == losses for rows, losses, _ in found["counts"])
+    with torch.enable_grad():
+        assert_same(found["generating"][0], plain_weights()["t5"])
+
+
+def refusals(folder):
+    model, loader, args = tiny_model("gpt2"), tiny_loader("gpt2"), arguments(folder)
+    bloom, packed = tiny_model("bloom"), tiny_loader("llama")
+    saving = arguments(folder, save_strategy="epoch", num_train_epochs=1)
+    Trainer(model, saving, loader).train()
+    (state,) = Path(folder).glob("*/loader_state.json")
+    assert json.loads(state.read_text())["epoch"] == 1
+    other_seed = tiny_loader("gpt2", seed=1)
+    cases = {
+        "takes no train_dataset": lambda: Trainer(model, args, train_dataset=[1]),
+        "Pass one as train_loader": lambda: Trainer(model, args).train(),
+        "Pass one as eval_loader": lambda: Trainer(model, args, loader, [1]),
+        "accumulate=3": lambda: Trainer(model, args, tiny_loader("gpt2", accumulate=3)),
+        "rank 1 of 4": lambda: Trainer(model, args, tiny_loader("gpt2", rank=1, world_size=4)),
+        "drop_last": lambda: Trainer(model, args, loader, tiny_loader("gpt2", drop_last=True)),
+        "auto_find": lambda: Trainer(model, arguments(folder, auto_find_batch_size=True), loader),
+        "Bloom": lambda: Trainer(bloom, args, packed).train(),
+        "BloomForCausalLM": lambda: Trainer(bloom, args, None, packed).evaluate(),
+        "other options": lambda: Trainer(model, args, other_seed).train(True),
+        "ignore_data_skip": lambda: state.unlink() or Trainer(model, args, loader).train(True),
+    }
+    for message, case in cases.items():
+        with pytest.raises(sl.SeqloomError, match=message):
+            case()
+    trainer = OwnLoss(model, arguments(folder, ignore_data_skip=True), other_seed)
+    trainer.train(True)
+    return sorted(trainer.rows), loader.epoch
+
+
+def test_what_a_loader_cannot_honour_is_refused(tmp_path):
+    assert on_ranks(1, refusals, tmp_path) == [(list(range(ROWS)), 0)]

@@ -1,0 +1,98 @@
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch.distributed.utils import _to_kwargs
+from torch.utils.data import DataLoader
+
+import seqloom as sl
+from tests.recipes.processes import on_ranks
+from tests.recipes.training import (
+    LEARNING_RATE,
+    assert_same,
+    plainly_trained,
+    tiny_loader,
+    tiny_model,
+    tiny_store,
+    weights,
+)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = tiny_model("gpt2")
+
+    def training_step(self, batch, index):
+        return self.model(**batch).loss * batch.loss_weight * self.trainer.accumulate_grad_batches
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), LEARNING_RATE)
+
+
+def fit(world_size, loader, checkpoint=None, **options):
+    module = Module()
+    lightning.Trainer(
+        accelerator="cpu",
+        devices=world_size,
+        plugins=LightningEnvironment(),
+        accumulate_grad_batches=2,
+        max_epochs=2,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_checkpointing="callbacks" in options,
+        **options,
+    ).fit(module, loader, ckpt_path=checkpoint)
+    return weights(module).float()
+
+
+def fit_and_resume(world_size, folder):
+    saving = [
+        ModelCheckpoint(folder / "steps", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder / "epochs", every_n_epochs=1, save_top_k=-1),
+    ]
+    runs = {"unbroken": fit(world_size, tiny_loader("gpt2", accumulate=2), callbacks=saving)}
+    for path in sorted(folder.glob("*/*.ckpt")):
+        runs[str(path.relative_to(folder))] = fit(
+            world_size, tiny_loader("gpt2", accumulate=2), path
+        )
+    return runs
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_lightning_trains_on_the_token_mean_and_resumes_from_any_step(tmp_path, world_size):
+    expected = plainly_trained("gpt2", 2, step_size=2 * world_size)
+    for runs in on_ranks(world_size, fit_and_resume, world_size, tmp_path):
+        assert len(runs) >= 7
+        for name, found in runs.items():
+            assert (name, (found - expected).abs().max() < 2e-5) == (name, True)
+
+
+def fit_in_double():
+    return fit(1, tiny_loader("gpt2", accumulate=2), precision="64-true")
+
+
+def test_loss_weight_survives_the_frameworks_that_rebuild_a_batch():
+    assert_same(on_ranks(1, fit_in_double)[0], plainly_trained("gpt2", 2))
+    batch = next(iter(tiny_loader("gpt2", accumulate=2)))
+    ((moved,),), _ = _to_kwargs((batch,), {}, torch.device("cpu"), False)  # as DDP does on a GPU
+    assert moved is not batch
+    assert moved.loss_weight == batch.loss_weight < 1
+
+
+def fit_on_dataloaders():
+    dataset = sl.Dataset(tiny_store(), sl.Causal("ids"))
+    flat = sl.BatchSampler(lengths=[1] * len(dataset), batch_size=2).flat()
+    with pytest.raises(sl.SeqloomError, match="use_distributed_sampler=False"):
+        fit(2, DataLoader(dataset, 2, sampler=flat, collate_fn=dataset.collate))
+    sampler = dataset.batch_sampler(max_tokens=48, accumulate=2)
+    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=dataset.collate)
+    with pytest.raises(TypeError, match="use_distributed_sampler=False"):  # Lightning's own
+        fit(2, loader)
+    return fit(2, loader, use_distributed_sampler=False)
+
+
+def test_a_dataloader_trains_only_without_lightnings_sharding():
+    assert_same(on_ranks(2, fit_on_dataloaders), [plainly_trained("gpt2", 2, step_size=4)] * 2)
