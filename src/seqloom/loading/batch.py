@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.weak import WeakIdKeyDictionary
 
 if TYPE_CHECKING:
     from seqloom.store.store import Store
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 _NONE = np.empty((0, 2), np.int64)
 _SHOWN_EXAMPLES, _SHOWN_TOKENS = 8, 200
+
+# DDP, Lightning and Trainer rebuild a mapping as `type(batch)(pairs from batch.items())`, which
+# would reset `loss_weight`. The new batch finds the old one's attributes here, by its input_ids.
+_LENT = WeakIdKeyDictionary()
 
 
 class Batch(dict[str, Any]):
@@ -33,6 +38,16 @@ class Batch(dict[str, Any]):
     _read_extra: Callable[[], dict[str, Any]] = dict
     _store: "Store | None" = None  # for its tokenizer
     _task: "Task | None" = None
+
+    def __init__(self, values: Any = (), /, **more: Any) -> None:
+        dict.__init__(self, values, **more)
+        if isinstance(ids := self.get("input_ids"), torch.Tensor):
+            vars(self).update(_LENT.get(ids, ()))
+
+    def items(self) -> Any:
+        if isinstance(ids := self.get("input_ids"), torch.Tensor):
+            _LENT[ids] = vars(self)
+        return dict.items(self)
 
     @cached_property
     def sources(self) -> NDArray[np.int64]:
@@ -136,5 +151,5 @@ def _tensor_of(array: NDArray[Any]) -> torch.Tensor:
 def _moved(values: dict[str, Any], change: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
     return {
         name: change(value) if isinstance(value, torch.Tensor) else value
-        for name, value in values.items()
+        for name, value in dict.items(values)
     }
