@@ -15,6 +15,10 @@ from seqloom.text.cuts import WORD_PATTERNS
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<mask>"]
 SCRIPTS = ["한국어 문장입니다", "Привет, мир!", "吾輩は猫である。", "naïve café", "a  b   c\n\n  d"]
+# A Unigram model has several equally good ways to cut each of these.
+TIES = [
+    f"{start}{letter * count}" for start in ("", "ab") for letter in "-=.*0" for count in range(40)
+]
 FRAGMENTS = [
     *"    \n\n\t\r'.,-<>=/1a▁ΣİſK猫一é한я",
     *"\xa0\u3000\u2003\u200b\x85\x00\x04\x0b\x1f\u0301\u0338\u0323\u0600\u1161\ufdd0\ufffd😀\u088f",

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import pyarrow as pa
 import pytest
@@ -8,7 +10,7 @@ from transformers import ByT5Tokenizer
 
 from seqloom import SentencePieceTokenizer, SeqloomError
 from seqloom.text.encoder import Encoder
-from tests.text.pipelines import DESIGNS, rows_of, small_model, small_tokenizer, strings
+from tests.text.pipelines import DESIGNS, TIES, rows_of, small_model, small_tokenizer, strings
 
 HUB = [
     "openai-community/gpt2",
@@ -150,6 +152,25 @@ def test_empty_input_slices_and_pickles(name, tokenizer_named):
     right = encode(encoder, "b @@", "", "c")
     copy = pickle.loads(pickle.dumps(encoder))
     assert rows_of(copy.encode(pa.array(["a", "b @@", "", "c"])[1:])) == right
+
+
+def test_a_pickled_encoder_cuts_ties_as_the_original_does(hub_tokenizer):
+    tokenizer = hub_tokenizer("google-t5/t5-small")
+    right = tokenizer(TIES, add_special_tokens=False)["input_ids"]
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(Encoder(tokenizer)))))
+    assert encode(copy, *TIES) == right
+    assert copy.tokenizer(TIES, add_special_tokens=False)["input_ids"] == right
+
+
+def test_a_worker_encodes_without_importing_transformers():
+    encoder = Encoder(small_tokenizer("bert"))
+    code = (
+        "import pickle, sys; encoder, texts = pickle.load(sys.stdin.buffer); "
+        "print(encoder.encode(texts).ids.tolist(), 'transformers' in sys.modules)"
+    )
+    sent = pickle.dumps((encoder, strings(["a class"])))
+    printed = subprocess.check_output([sys.executable, "-c", code], input=sent).decode()
+    assert printed.strip() == f"{encode(encoder, 'a class')[0]} False"
 
 
 @pytest.mark.parametrize("name", ["t5", "model"])

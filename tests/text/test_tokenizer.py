@@ -13,7 +13,7 @@ from seqloom.text.tokenizer import (
     save_tokenizer,
     word_starts,
 )
-from tests.text.pipelines import small_model, small_tokenizer
+from tests.text.pipelines import TIES, small_model, small_tokenizer
 
 
 def small_bert():
@@ -94,7 +94,7 @@ def test_a_saved_copy_is_the_same_tokenizer(make, hub_tokenizer, tmp_path, reque
     save_tokenizer(tokenizer, tmp_path)
     copy = open_tokenizer(tmp_path)
     assert describe(copy) == describe(tokenizer)
-    assert copy.encode("a x ab") == tokenizer.encode("a x ab")
+    assert copy(["a x ab", *TIES])["input_ids"] == tokenizer(["a x ab", *TIES])["input_ids"]
     assert type(copy) is type(tokenizer) or "changed" in request.node.name
 
 

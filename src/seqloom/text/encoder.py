@@ -1,16 +1,19 @@
 """Text to ids: exactly the tokenizer's, by the fastest route that gives them."""
 
+import pickle
 import sys
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from seqloom.checks import one_of
 from seqloom.text.encoded import Encoded
+from seqloom.text.exact_copy import restore_scores
 from seqloom.text.gigatoken_engine import gigatoken_engine
 from seqloom.text.model_reference import ModelReference, run_engine
 from seqloom.text.python_reference import PythonReference
@@ -46,13 +49,36 @@ class Encoder:
         special_text: str = "literal",
     ) -> None:
         self.special_text = one_of("special_text", special_text, ("literal", "tokens"))
-        self.tokenizer: PreTrainedTokenizerBase = load_tokenizer(tokenizer)
-        self.facts = describe(self.tokenizer)
-        self.spellings = Spellings(self.tokenizer, markers)
+        self.tokenizer = loaded = load_tokenizer(tokenizer)
+        self.facts = describe(loaded)
+        self.spellings = Spellings(loaded, markers)
+        # None where the ids are not the `tokenizers` library's.
+        self._backend: Any = (
+            None if sentencepiece_of(loaded) else getattr(loaded, "backend_tokenizer", None)
+        )
         self._routes: dict[bool, Route] = {}
 
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """The tokenizer. Unpickling it imports transformers, so a worker waits until it must."""
+        tokenizer = pickle.loads(vars(self)["_pickled"])
+        tokenizer.backend_tokenizer.model = self._backend.model  # with its exact scores
+        return tokenizer
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_routes": {}}
+        state = {**vars(self), "_routes": {}}
+        if self._backend is not None:
+            state["_backend"] = self._backend.to_str()
+            # A user's own class is left to the caller's pickler, which may know how to carry it.
+            if type(state.get("tokenizer")).__module__.startswith("transformers."):
+                state["_pickled"] = pickle.dumps(state.pop("tokenizer"))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if (serialized := state["_backend"]) is not None:
+            self._backend = Tokenizer.from_str(serialized)
+            restore_scores(self._backend, serialized)
 
     def encode(self, texts: pa.Array, parse_specials: bool | None = None) -> Encoded:
         """Return the uint32 ids of `texts`, an Arrow array of strings, and their `spelled` flags.
@@ -78,22 +104,17 @@ class Encoder:
 
     def _route(self, parse_specials: bool) -> Route:
         if parse_specials not in self._routes:
-            route = _route(self.tokenizer, self.spellings, parse_specials)
-            self._routes.setdefault(parse_specials, route)
+            self._routes.setdefault(parse_specials, self._new_route(parse_specials))
         return self._routes[parse_specials]
 
-
-def _route(
-    tokenizer: "PreTrainedTokenizerBase", spellings: Spellings, parse_specials: bool
-) -> Route:
-    if sentencepiece_of(tokenizer):
-        reference = ModelReference(tokenizer, spellings, parse_specials)
-        return Route(reference, [Tier(partial(run_engine, reference), _RUN_CUTTER_BYTES)])
-    if hasattr(tokenizer, "backend_tokenizer"):
-        inputs = (tokenizer.backend_tokenizer, spellings, parse_specials)
-        gigatoken = Tier(partial(gigatoken_engine, *inputs), _GIGATOKEN_BYTES)
-        cache = Tier(
-            partial(word_engine, *inputs), _CACHE_BYTES if "numba" in sys.modules else _NUMBA_BYTES
-        )
-        return Route(FastReference(*inputs), [gigatoken, cache])
-    return Route(PythonReference(tokenizer, spellings, parse_specials), [])
+    def _new_route(self, parse_specials: bool) -> Route:
+        if self._backend is not None:
+            inputs = (self._backend, self.spellings, parse_specials)
+            cache_wait = _CACHE_BYTES if "numba" in sys.modules else _NUMBA_BYTES
+            gigatoken = Tier(partial(gigatoken_engine, *inputs), _GIGATOKEN_BYTES)
+            cache = Tier(partial(word_engine, *inputs), cache_wait)
+            return Route(FastReference(*inputs), [gigatoken, cache])
+        if sentencepiece_of(self.tokenizer):
+            reference = ModelReference(self.tokenizer, self.spellings, parse_specials)
+            return Route(reference, [Tier(partial(run_engine, reference), _RUN_CUTTER_BYTES)])
+        return Route(PythonReference(self.tokenizer, self.spellings, parse_specials), [])

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
 from seqloom.text.encoded import Encoded, from_rows, joined, patched
+from seqloom.text.exact_copy import exact_model
 from seqloom.text.specials import Spellings, Whole, any_of
 from seqloom.threads import core_count, map_ahead
 
@@ -131,8 +132,7 @@ class FastReference:
     @cached_property
     def _blind(self) -> Pipeline:
         """The pipeline on a copy of the model in which no text matches a barred piece."""
-        parts = orjson.loads(Tokenizer(self._backend.model).to_str())
-        model = parts["model"]
+        model = orjson.loads(self._backend.model.__getstate__())
         hidden = {text: uuid.uuid4().hex for text in self._barred}
         if isinstance(model["vocab"], list):
             model["vocab"] = [(hidden.get(piece, piece), score) for piece, score in model["vocab"]]
@@ -147,9 +147,7 @@ class FastReference:
                 for left, right in model["merges"]
                 if hidden.keys().isdisjoint((left, right, left + right.removeprefix(inner)))
             ]
-        return Pipeline(
-            self._backend, Tokenizer.from_buffer(orjson.dumps(parts)).model, self._whole
-        )
+        return Pipeline(self._backend, exact_model(model), self._whole)
 
 
 def _added_token(text: str, token: Whole) -> Any:

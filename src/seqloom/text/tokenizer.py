@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
 from seqloom.text.cuts import steps_of
+from seqloom.text.exact_copy import restore_scores
 from seqloom.text.facts import TokenizerFacts
 from seqloom.text.pieces import starts_of_words
 from seqloom.text.specials import control_tokens, role_ids, usual_roles
@@ -63,15 +64,22 @@ def open_tokenizer(folder: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
         raise SeqloomError(f"The store's tokenizer is missing from {folder}. Build it again.")
     try:
         tokenizer = _from_folder(folder)
-        if not hasattr(tokenizer, "backend_tokenizer") or sentencepiece_of(tokenizer):
-            return tokenizer
-        if _steps(tokenizer.backend_tokenizer.to_str()) == _steps(file.read_text("utf-8")):
-            return tokenizer
-    except (SeqloomError, OSError):
+    except SeqloomError:  # its class may need remote code
         if not file.is_file():
             raise
-    # Its class needs remote code, or rebuilt the pipeline without a change that the user had made.
-    return _pretrained(str(folder), "did not load", PreTrainedTokenizerFast)
+        tokenizer = _pretrained(str(folder), "did not load", PreTrainedTokenizerFast)
+    if (
+        not file.is_file()
+        or not hasattr(tokenizer, "backend_tokenizer")
+        or sentencepiece_of(tokenizer)
+    ):
+        return tokenizer
+    saved = file.read_text("utf-8")
+    # A class that rebuilds its steps loses the changes that the user had made to them.
+    if _steps(tokenizer.backend_tokenizer.to_str()) != _steps(saved):
+        tokenizer = _pretrained(str(folder), "did not load", PreTrainedTokenizerFast)
+    restore_scores(tokenizer.backend_tokenizer, saved)
+    return tokenizer
 
 
 def describe(tokenizer: "PreTrainedTokenizerBase") -> TokenizerFacts:
@@ -125,7 +133,9 @@ def _from_object(spec: object) -> "PreTrainedTokenizerBase":
     if isinstance(spec, PreTrainedTokenizerBase):
         return spec
     if isinstance(spec, Tokenizer):
-        return _with_usual_roles(PreTrainedTokenizerFast(tokenizer_object=spec))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=spec)
+        tokenizer.backend_tokenizer.model = spec.model  # the copy's scores may be a digit off
+        return _with_usual_roles(tokenizer)
     raise SeqloomError(f"tokenizer must be {_CHOICES}, got {type(spec).__name__}.")
 
 
@@ -231,13 +241,10 @@ def _model_identity(tokenizer: "PreTrainedTokenizerBase") -> tuple[bytes, int]:
         return orjson.dumps(parts, option=orjson.OPT_SORT_KEYS), max(vocab.values())
     backend = tokenizer.backend_tokenizer
     steps = orjson.dumps([steps_of(backend.normalizer), steps_of(backend.pre_tokenizer)])
-    # Parsing a list for each merge or score would take most of a small build's time.
     model = backend.model.__getstate__()
-    if type(backend.model).__name__ != "Unigram":
-        unmerged, found, _ = model.partition(b'},"merges":[')
-        vocab = orjson.loads(unmerged + b"}}" if found else model)["vocab"]
-        return steps + model, max(vocab.values(), default=-1)
-    options = orjson.loads(model.replace(b'],["', b',"'))
-    (vocab,) = options.pop("vocab")
-    scores = np.array(vocab[1::2], np.float32)  # they do not reload to the last float64 digit
-    return steps + orjson.dumps([options, vocab[::2]]) + scores.tobytes(), len(scores) - 1
+    if type(backend.model).__name__ == "Unigram":
+        return steps + model, backend.get_vocab_size(with_added_tokens=False) - 1
+    # Parsing a list for each merge would take most of a small build's time.
+    unmerged, found, _ = model.partition(b'},"merges":[')
+    vocab = orjson.loads(unmerged + b"}}" if found else model)["vocab"]
+    return steps + model, max(vocab.values(), default=-1)
