@@ -25,26 +25,27 @@ def build(source: Path, path: Path) -> sl.Store:
     return sl.build(source, path, ids="ids", overwrite=True)
 
 
-def announce_and_build(started, source: Path, path: Path) -> None:
+def announce_and_build(pipe, source: Path, path: Path) -> None:
     build(source, None)  # loads what a build needs, so that the kill falls in the work itself
-    started.set()
+    pipe.send("started")
+    start = time.perf_counter()
     build(source, path)
+    pipe.send(time.perf_counter() - start)
 
 
-def run_for(seconds: float | None, source: Path, path: Path) -> float:
-    """Build in a process that gets SIGKILL after `seconds`; return how long it worked."""
+def run_for(seconds: float | None, source: Path, path: Path) -> float | None:
+    """Build in a process that gets SIGKILL after `seconds`. If it ends first, return its time."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["seqloom.ingest.build"])
-    started = context.Event()
-    process = context.Process(target=announce_and_build, args=(started, source, path))
+    ours, theirs = context.Pipe()
+    process = context.Process(target=announce_and_build, args=(theirs, source, path))
     process.start()
-    if not started.wait(120):
-        raise SystemExit("The build did not start.")
-    start = time.perf_counter()
-    process.join(seconds)
+    theirs.close()
+    ours.recv()
+    spent = ours.recv() if ours.poll(seconds) else None
     process.kill()
     process.join()
-    return time.perf_counter() - start
+    return spent
 
 
 def state_of(path: Path) -> str:
@@ -67,11 +68,13 @@ def main() -> None:
         source, path = Path(scratch, "rows.jsonl"), Path(scratch, "rows.loom")
         source.write_text("".join(json.dumps({"ids": row}) + "\n" for row in ROWS))
         seconds, files = run_for(None, source, path), len(list(path.rglob("*")))
-        for number in range(arguments.builds):
+        while (number := found.total()) < arguments.builds:
             shutil.rmtree(path)
             if replacing := number % 2:
                 sl.build({"ids": OLD}, path, ids="ids")
-            run_for(chance.uniform(0, seconds), source, path)
+            if spent := run_for(chance.uniform(0, seconds), source, path):
+                seconds = spent  # the kill came too late, and does not count
+                continue
             state, finished = state_of(path), len(list(path.glob("*/receipts/*")))
             if state not in ("the new store", "the old store" if replacing else "no store"):
                 raise SystemExit(f"Killed build {number} left {state}.")

@@ -45,7 +45,7 @@ def id_table(rows: int) -> pa.Table:
 
 
 def sharded(table: pa.Table, path: Path, shards: int) -> sl.Store:
-    size = open_source(table).size_bytes // shards + 1
+    size = open_source(table).size_bytes // shards if shards > 1 else 1 << 40
     with patch.object(pieces, "PART_BYTES", (size, size)), patch("os.fsync"):
         return sl.build(table, path, special_ids=SPECIAL)
 

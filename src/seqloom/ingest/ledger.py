@@ -23,9 +23,6 @@ class Ledger:
         self._due = (0, 0)
         self._parts = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._known)
-
     def add(self, piece: Piece) -> None:
         """Record a finished piece."""
         self._known.setdefault((piece.part, piece.index), piece)

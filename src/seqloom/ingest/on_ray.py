@@ -11,10 +11,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from seqloom.errors import SeqloomError
-from seqloom.ingest.pieces import Assignment, Piece, Work, no_progress, run_here
+from seqloom.ingest.pieces import SHARD_BYTES, Assignment, Piece, Work, no_progress, run_here
 from seqloom.store.folder import Folder, Unreachable, is_refusal
 
-RETRIES = 10  # Ray Data's own default is endless, also for a part that kills every worker
+TASKS_A_CORE = 4
 # Ray runs a task a core, so no task may start a thread a core as well.
 ONE_THREAD = {"RAYON_NUM_THREADS": "1", "SEQLOOM_THREADS": "1"}
 
@@ -68,10 +68,11 @@ def run_on_ray(
     if not items:
         return
     task = partial(build_part, ray.put(pickle.dumps(work)), folder, data, shard_bytes)
-    parts = ray.data.from_items(items, override_num_blocks=len(items))
-    outcomes = parts.map(
-        task, num_cpus=1, max_retries=RETRIES, runtime_env={"env_vars": ONE_THREAD}
-    )
+    # A core idles between tasks, so small parts go several to a task.
+    cores = int(ray.cluster_resources().get("CPU", 1))
+    tasks = max(TASKS_A_CORE * cores, len(items) * shard_bytes // SHARD_BYTES)
+    parts = ray.data.from_items(items, override_num_blocks=min(tasks, len(items)))
+    outcomes = parts.map(task, num_cpus=1, runtime_env={"env_vars": ONE_THREAD})
     outcomes.context.enable_progress_bars = False  # of this dataset alone
     try:
         for batch in outcomes.iter_batches(batch_size=None, prefetch_batches=0):

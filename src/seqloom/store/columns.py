@@ -147,7 +147,9 @@ def _checked(column: Column, lists: pa.Array, mask: pa.Array | None) -> Ragged:
     ):
         raise ValueError(f"its type is {lists.type}")
     offsets = np.frombuffer(lists.buffers()[1], np.int64, len(lists) + 1)
-    values = lists.values.to_numpy(zero_copy_only=column.dtype != "bool")
+    values = lists.values.to_numpy(zero_copy_only=False)
+    if lists.values.null_count and np.dtype(column.dtype).kind != "f":
+        raise ValueError("it has nulls among its values")
     values.flags.writeable = False
     if offsets[0] < 0 or offsets[-1] > len(values) or (offsets[1:] < offsets[:-1]).any():
         raise ValueError("its offsets are out of order or out of range")

@@ -66,6 +66,12 @@ class Folder:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # not every system can sync a folder
+            descriptor = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     def remove(self, names: Sequence[str]) -> None:
         """Delete files and subfolders, where they exist."""

@@ -54,6 +54,8 @@ def only_writer(path: Path) -> Iterator[None]:
             finally:
                 with suppress(OSError):
                     path.unlink()
+                    if sys.platform != "win32":  # closing would leave it to forked children
+                        fcntl.flock(file, fcntl.LOCK_UN)
     finally:
         with suppress(OSError):
             for folder in made:
