@@ -54,12 +54,15 @@ def test_a_fingerprint_follows_the_cells(make):
 
 
 def test_a_dataset_is_read_in_its_own_order():
-    dataset = datasets.Dataset.from_dict({"text": list(map(str, range(50)))})
+    shards = [
+        datasets.Dataset.from_dict({"text": [f"{at}{row}" for row in range(10)]}) for at in range(5)
+    ]
+    dataset = datasets.concatenate_datasets(shards)
     view = dataset.shuffle(seed=0).select(range(0, 50, 2)).with_format("numpy")
     assert read(view, part_bytes=30)["text"] == list(view["text"])
     assert open_source(dataset.shuffle(seed=0)).fingerprint() != open_source(dataset).fingerprint()
     marked = dataset.with_transform(lambda rows: {"text": [text + "!" for text in rows["text"]]})
-    assert read(marked)["text"][7] == "7!"
+    assert read(marked)["text"][7] == "07!"
     assert read(dataset.to_iterable_dataset())["text"] == list(dataset["text"])
 
 

@@ -123,9 +123,10 @@ class FileSource:
         filled = set()
         for cells in chain.from_iterable(CsvReader(file, request).texts(kept) for file in files):
             for name, column in cells.items():
-                parsed = {type_: parse_written(column, type_) for type_ in fitting[name]}
-                fitting[name] = [type_ for type_ in parsed if parsed[type_] is not None]
-                if any(parsed[type_].null_count < len(column) for type_ in fitting[name]):
+                tried = ((type_, parse_written(column, type_)) for type_ in fitting[name])
+                parsed = {type_: values for type_, values in tried if values is not None}
+                fitting[name] = list(parsed)
+                if any(values.null_count < len(values) for values in parsed.values()):
                     filled.add(name)
             if not any(fitting.values()):
                 break

@@ -114,7 +114,7 @@ def count_line_ends(data: Bytes) -> int:
         run, some = data[start : start + 225], np.uint8(0)
         for at in range(len(run) - 1):
             some = np.uint8(some + ((run[at] == LF) | ((run[at] == CR) & (run[at + 1] != LF))))
-        count += np.int64(some)
+        count += int(some)
     return count + (len(data) > 0 and (data[-1] == LF or data[-1] == CR))
 
 

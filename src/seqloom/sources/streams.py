@@ -201,6 +201,8 @@ class _Utf8Stream:
         """Return `rest` and about `count` bytes more, read-only."""
         is_first, stop = self.at == 0, self._piece.stop
         count = count if stop is None else min(count, stop - self.at)
+        # A small file, even packed, needs no large buffer; its block would keep that alive.
+        count = min(count, max(1 << 16, 16 * (self._piece.file.size or count), self.at))
         # Arrow's pool spares each chunk the page faults of fresh memory.
         data = np.frombuffer(pa.allocate_buffer(len(rest) + count), np.uint8)
         data[: len(rest)] = rest

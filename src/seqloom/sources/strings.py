@@ -4,6 +4,7 @@ import numpy as np
 
 from seqloom.sources.scanning import (
     BACKSLASH,
+    ZERO,
     Bytes,
     Offsets,
     byte_codes,
@@ -62,7 +63,7 @@ def read_string(
     No escape is shorter than its UTF-8. Half a surrogate pair fails if `python`; JSON allows one,
     and it comes out as bytes that are not UTF-8.
     """
-    marks = (np.int64(data[at]), BACKSLASH)
+    marks = (data[at] + ZERO, BACKSLASH)  # of one type
     at += 1
     while True:
         mark = find(data, at, stop, marks)

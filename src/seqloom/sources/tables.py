@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
 from seqloom.sources.blocks import Block, Cells, Part
@@ -64,7 +66,7 @@ class TableSource:
 
     def fingerprint(self) -> str | None:
         digest = xxhash.xxh3_128(ascii((self._names, self._rows)).encode())
-        step = rows_a_block(self._rows, self.size_bytes)
+        step = 16 * rows_a_block(self._rows, self.size_bytes)
         for at in range(len(self._names)):
             for start in range(0, self._rows, step):
                 if (data := _serialized(self._cut(at, start, start + step))) is None:
@@ -118,10 +120,31 @@ def _is_a(source: Any, package: str, name: str) -> bool:
 
 
 def _from_dataset(dataset: Any) -> TableSource:
-    # Slicing follows the order that shuffle, select and filter leave; `dataset.data` does not.
-    names = dataset.column_names
-    views = [dataset.select_columns([name]).with_format("arrow") for name in names]
-    return TableSource(names, len(dataset), lambda at, start, stop: views[at][start:stop][0])
+    # shuffle, select and filter leave `dataset.data` as it is, and list its rows in `_indices`.
+    # Slicing the dataset heeds them too, at the cost of a Python call a row.
+    names, table = dataset.column_names, dataset.data.table
+    order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+    def cut(at: int, start: int, stop: int) -> pa.ChunkedArray:
+        column = table[names[at]]
+        return column[start:stop] if order is None else _take(column, order[start:stop])
+
+    return TableSource(names, len(dataset), cut)
+
+
+def _take(column: pa.ChunkedArray, rows: NDArray[Any]) -> pa.ChunkedArray:
+    """Take rows chunk by chunk. Arrow's own `take` would first copy all of a mapped column."""
+    rows = rows.astype(np.int64)
+    order, chunks = np.argsort(rows), column.chunks
+    firsts = np.cumsum([0, *map(len, chunks)])
+    bounds = np.searchsorted(rows[order], firsts)
+    pieces = [
+        chunks[at].take(rows[order[bounds[at] : bounds[at + 1]]] - firsts[at])
+        for at in np.flatnonzero(np.diff(bounds))
+    ]
+    taken = pa.chunked_array(pieces)
+    taken = taken.cast(pa.large_string()) if taken.type == pa.string() else taken
+    return taken.take(np.argsort(order))
 
 
 def _from_pandas(column: Any) -> Any:

@@ -80,7 +80,8 @@ def convert_values(values: list[Any], kind: Cells) -> tuple[pa.Array, Faults]:
     by_type = defaultdict(list)
     for row, value in enumerate(values):
         by_type[type(value)].append(row)
-    pieces, order, faults = [pa.array([], TYPES[kind])], [], {}
+    pieces, order = [pa.array([], TYPES[kind])], []
+    faults: Faults = {}
     for group in by_type.values():
         for rows, cells in _arrow_runs(values, group):
             piece, found = convert(pa.nulls(1) if cells is None else cells, kind)
