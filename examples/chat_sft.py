@@ -20,7 +20,7 @@ parser.add_argument("--chat-template", help="a Jinja file to use instead of the 
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--pretrained", action="store_true", help="train its weights, not a tiny model")
 parser.add_argument("--max-length", type=int, help="by default 2,048, or 128 for the made-up chats")
-parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--steps", type=int, default=150)
 arguments = parser.parse_args()
 
 
@@ -35,13 +35,13 @@ def new_model(tokenizer):
         return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32), 2e-5
     config = LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=32,
-        intermediate_size=64,
+        hidden_size=64,
+        intermediate_size=128,
         num_hidden_layers=2,
         num_attention_heads=2,
         eos_token_id=tokenizer.eos_token_id,
     )
-    return AutoModelForCausalLM.from_config(config), 1e-2
+    return AutoModelForCausalLM.from_config(config), 3e-3
 
 
 def train(store):

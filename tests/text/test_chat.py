@@ -264,6 +264,14 @@ def test_a_turn_of_weight_0_is_context():
     assert trained(encode("qwen2", chat)) == ["d<|im_end|>"]
 
 
+def test_documents_are_read_only_by_a_template_that_has_them():
+    source = "{% for found in documents or [] %}{{ found.text }}{% endfor %}" + template("qwen2")
+    assert text(encode(source, HELLO, documents=[{"text": "Fact."}])).startswith(
+        "Fact.<|im_start|>"
+    )
+    assert trained(encode("qwen2", HELLO, documents="a.pdf")) == ["Hello.<|im_end|>"]
+
+
 def test_template_switches_move_the_prompt():
     options = {"enable_thinking": False}
     assert trained(encode("qwen3", HELLO, chat_template_kwargs=options)) == ["Hello.<|im_end|>"]

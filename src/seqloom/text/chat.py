@@ -49,6 +49,7 @@ class ChatEncoder:
         self.now = now or datetime.now()
         self._sources = template_sources(tokenizer, chat_template)
         self.template = "\n".join(dict.fromkeys(self._sources))
+        self._reads_documents = "documents" in self.template
         self._tokens = dict(tokenizer.special_tokens_map)
         added = {token.content: at for at, token in tokenizer.added_tokens_decoder.items()}
         self._added = {*added, *encoder.spellings.controls}
@@ -113,8 +114,8 @@ class ChatEncoder:
             switches = tuple(item for item in variables.items() if isinstance(item[1], bool))
         if "tools" in side and (tools := read_tools(side["tools"], chat)):
             variables["tools"] = tools
-        if documents := parsed(side.get("documents"), "documents", list):
-            variables["documents"] = documents
+        if self._reads_documents and (found := parsed(side.get("documents"), "documents", list)):
+            variables["documents"] = found
         renderer = self._renderer("tools" in variables, switches)
         return renderer.render(chat, side.get("system"), variables)
 

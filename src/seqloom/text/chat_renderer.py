@@ -44,8 +44,9 @@ class ChatRenderer:
         self._strict = Shield(specials | tags | delimiters)
         framing = specials | (tags & self._layout.framing())
         self._lenient = Shield(framing.difference(THINKING_TAGS) | delimiters)
-        # One search of a chat's JSON finds out whether any of its strings needs a shield.
-        as_json = (orjson.dumps(text).decode()[1:-1] for text in self._strict.spellings)
+        # One search of a chat's JSON rules out that any of its strings needs a shield. Openings
+        # keep the pattern short where a vocabulary has thousands of numbered special tokens.
+        as_json = {orjson.dumps(text[:6]).decode()[1:-1] for text in self._strict.spellings}
         self._suspect = re.compile((any_of(as_json) or "(?!)").encode())
         self._unshown = {"tools"} if not self._dialect.shows_tools else set()
         self._unshown |= {"system"} - self._dialect.roles_shown

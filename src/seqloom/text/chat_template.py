@@ -35,7 +35,7 @@ class ChatTemplate:
             **variables,
         }
 
-    def render(self, turns: list[Turn], **variables: Any) -> str:
+    def render(self, turns: list[Turn], /, **variables: Any) -> str:
         """Return a chat's text. A template may raise any exception."""
         template = self._template
         context = template.new_context({**self._variables, **variables, "messages": turns}, True)

@@ -11,13 +11,9 @@ from seqloom.text.chat_template import Turn
 
 _ROLE_OF = {role: role for role in ROLES} | {
     "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
     "function_call": "assistant",
-    "observation": "tool",
-    "function_response": "tool",
+    **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SHORT = reprlib.Repr()

@@ -163,7 +163,7 @@ def _mask_by_spelling(
     for row in range(len(unspelled)):
         at, end = text_offsets[row], text_offsets[row + 1]
         span, characters = span_offsets[row], 0
-        waiting = id_offsets[row]  # tokens of no width go with the next one
+        waiting = id_offsets[row]  # tokens of no width go with the next character
         token = waiting
         while token < id_offsets[row + 1] and span < span_offsets[row + 1]:
             first, last = piece_offsets[ids[token]], piece_offsets[ids[token] + 1]
@@ -190,6 +190,8 @@ def _mask_by_spelling(
                 while span < span_offsets[row + 1] and spans[span, 1] <= opens:
                     span += 1
                 counts = span < span_offsets[row + 1] and spans[span, 0] < characters
+                if not counts or spans[span, 0] > opens:
+                    waiting = token - 1
                 if counts and spans[span, 1] == TO_THE_END:
                     token = id_offsets[row + 1]
                 while waiting < token:
