@@ -1,6 +1,7 @@
 """The sampler's options, state and inputs, on the host."""
 
 import copy
+import itertools
 import multiprocessing
 import pickle
 import runpy
@@ -11,13 +12,15 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
 
 import seqloom as sl
-from seqloom.sampling.cpu import launch
+from seqloom.sampling.cpu import lanes, launch
+from seqloom.sampling.cpu.codegen import reals_at
 from tests.sampling import twin
 
 FLAT = np.zeros(10_000, np.float32)
@@ -187,12 +190,38 @@ def test_results_are_of_the_logits_kind():
     assert sl.Sampler(0)(NOISE[::-1].T[:4]).tolist() == NOISE[::-1].T[:4].argmax(1).tolist()
 
 
-def test_every_float16_is_read_exactly():
-    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    negative = halves[np.isfinite(halves) & (halves <= 0)]
-    np.testing.assert_allclose(sl.Sampler().filter(negative), negative.astype(float), rtol=1e-7)
+@pytest.mark.parametrize("has_instruction", [False, lanes._converts_float16()])
+def test_float16_is_widened_alike_with_and_without_the_instruction(monkeypatch, has_instruction):
+    monkeypatch.setattr(lanes, "_converts_float16", lambda: has_instruction)
+
+    @numba.njit
+    def widen(source, target, like):
+        for start in range(0, 2**16, lanes.BLOCK):
+            block = lanes.load_logits(reals_at(source, like), start, np.int64(lanes.FLOAT16))
+            lanes.store(reals_at(target, like), start, block)
+
+    halves, wide = np.arange(2**16, dtype=np.uint16).view(np.float16), np.zeros(2**16, np.float32)
+    widen(halves.ctypes.data, wide.ctypes.data, wide)
+    np.testing.assert_array_equal(wide, halves.astype(np.float32))
+
+
+def test_a_call_is_never_taken_for_a_repeat_of_the_last():
+    logits = np.array([1, 5, 2, 9, 3, 0], np.float32)
+    plain, biased = sl.Sampler(0), sl.Sampler(0, bias={2: 99})
+    calls = [
+        (lambda: plain(logits[:3]), 1),
+        (lambda: plain(logits[3:]), 0),
+        (lambda: plain(logits[::2]), 2),
+        (lambda: plain(logits), 3),
+        (lambda: plain(logits.view(np.float16)[:6]), 3),
+        (lambda: plain(logits, allowed=logits < 9), 1),
+        (lambda: plain.filter(-logits).argmax(), 5),
+        (lambda: biased(logits), 2),
+    ]
+    for pair in itertools.product(calls, repeat=2):
+        assert [call() for call, _ in pair] == [token for _, token in pair]
     with pytest.raises(sl.SeqloomError, match="NaN"):
-        sl.Sampler()(halves)
+        biased(logits * np.nan)
 
 
 def test_logits_are_read_in_place():

@@ -5,12 +5,14 @@ Scalars are float64, and are rounded to the lanes' type. No flag assumes away Na
 """
 
 import math
+import platform
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, config, types
+from numba.core.codegen import get_host_cpu_features
 from numpy.polynomial import Chebyshev, Polynomial
 
 from seqloom.sampling.cpu.codegen import (
@@ -28,6 +30,7 @@ from seqloom.sampling.cpu.codegen import (
     operation,
 )
 
+ARM = ("aarch64", "arm64")
 BLOCK, STEP = 64, 8
 NATIVE, BFLOAT16, FLOAT16 = range(3)  # how logits are stored; NATIVE is the lanes' own type
 
@@ -104,8 +107,16 @@ def _from_bfloat16(builder: Value, halves: Value) -> Value:
     return builder.bitcast(builder.shl(words, _filled(words, 16)), ir.VectorType(F32, BLOCK))
 
 
+def _converts_float16() -> bool:
+    """Tell whether the target has the instruction, which some virtual x86 CPUs lack."""
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return {"+avx", "+f16c"} <= set(features.split(",")) or platform.machine() in ARM
+
+
 def _from_float16(builder: Value, halves: Value) -> Value:
-    """By integer steps: `fpext` would not link on a CPU without F16C, as some virtual ones are."""
+    if _converts_float16():  # otherwise `fpext` calls a function that Numba cannot link
+        floats = builder.bitcast(halves, ir.VectorType(ir.HalfType(), BLOCK))
+        return builder.fpext(floats, ir.VectorType(F32, BLOCK))
     words = builder.sext(halves, ir.VectorType(I32, BLOCK))
     moved = builder.and_(builder.shl(words, _filled(words, 13)), _filled(words, 0x8FFFE000))
     small = builder.bitcast(moved, ir.VectorType(F32, BLOCK))

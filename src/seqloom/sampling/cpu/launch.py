@@ -27,6 +27,7 @@ LOGITS_A_THREAD = 2**20  # fewer take less time than waking the thread does
 # A job is written in the sections that job.py gives a line each; most are packed beforehand.
 _write_job = struct.Struct("56s q 32s 48s 3q").pack_into
 _pack_extras = struct.Struct("6q").pack
+_LOGITS = (JOB.names or ()).index("logits")
 
 
 class _Workspace:
@@ -35,6 +36,9 @@ class _Workspace:
     def __init__(self) -> None:
         self.job = bytearray(JOB.itemsize)
         self.job_address = address_of(np.frombuffer(self.job))
+        self.words = memoryview(self.job).cast("q")
+        self.last_fields = b""  # the state's, while the job is that of a plain call on one row
+        self.last_logits: tuple[Any, ...] = ()
         self.token = np.zeros(1, np.int64)
         self.token_address = address_of(self.token)
         self.scratches: dict[type, tuple[int, NDArray[Any]]]
@@ -123,18 +127,28 @@ def run(
         shape, strides, address = logits.shape, logits.strides, address_of(logits)
     else:
         shape, strides, address = logits.shape, logits.stride(), logits.data_ptr()
-    layout, rows, vocab, real, scattered = _layout(shape, strides, logits.dtype)
+    space, dtype = _thread.workspace, logits.dtype
+    plain = history is None and allowed is None and uniform is None
+    if plain and space.last_fields is state.job_fields and want == TOKENS and state.room:
+        # A decoding loop's next step: the job is written already, but for the logits' address.
+        last_dtype, last_shape, last_strides, scratch = space.last_logits
+        if dtype is last_dtype and shape == last_shape and strides == last_strides and address:
+            space.words[_LOGITS] = address
+            if (token := sample_rows(space.job_address, 0, 1, scratch)) >= 0:
+                state.room -= 1
+                return token
+
+    layout, rows, vocab, real, scattered = _layout(shape, strides, dtype)
     if scattered:
         logits = np.ascontiguousarray(logits) if is_array else logits.contiguous()
         return run(state, logits, history, allowed, uniform, want, top)
     if not address:
         raise SeqloomError(f"logits is a {type(logits).__name__} with no memory. Pass a plain one.")
     extras = b""  # packs as zeros
-    if history is not None or allowed is not None or uniform is not None:
+    if not plain:
         extras, _arrays = _extras(history, allowed, uniform, rows, vocab)
     state.prepare(rows, vocab, history is None and want != FILTERED)
 
-    space = _thread.workspace
     if single := len(shape) == 1 and want == TOKENS:
         tokens, drawn = space.token, space.token_address
     else:
@@ -147,10 +161,15 @@ def run(
     elif want == FILTERED:
         reals = np.full(shape, -np.inf, real)
         filtered = address_of(reals)
+    space.last_fields = b""
     _write_job(space.job, 0, state.job_fields, address, layout, extras, drawn, logprobs, filtered)
 
     if rows == 1 or rows * vocab < 2 * LOGITS_A_THREAD:
-        lowest = sample_rows(space.job_address, 0, rows, space.scratch(real, vocab))
+        scratch = space.scratch(real, vocab)
+        if single and plain:
+            space.last_logits = dtype, shape, strides, scratch
+            space.last_fields = state.job_fields
+        lowest = sample_rows(space.job_address, 0, rows, scratch)
     else:
         lowest, threads = _share(sample_rows, rows, vocab, real)
         if threads > 1 and lowest >= 0 and want != FILTERED:
