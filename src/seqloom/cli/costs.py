@@ -1,8 +1,8 @@
 """What a length limit and each way of batching cost, by the Loader's own tasks and planner."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from seqloom.loading.stats import Stats, count_batches
 from seqloom.plan.arranging import Groups, SplitGroups
 from seqloom.plan.planner import make_plan
 from seqloom.plan.schedule import Schedule
+from seqloom.progress import progress
 from seqloom.store.store import Store
 from seqloom.tasks.goals import Goals
 from seqloom.tasks.pieces import MOST_ROWS
@@ -25,6 +26,7 @@ from seqloom.tasks.text import TextExamples
 from seqloom.threads import core_count, map_ahead
 
 _BATCH_SIZE = 8  # where neither it nor a budget is given
+_MOST_THREADS = 3  # each holds a plan of the whole store
 
 
 @dataclass
@@ -42,7 +44,8 @@ class Trial:
         """Return `limits`, the cost of each `overflow`, and of each way of `batching`, as JSON."""
         optional_number("batch_size", self.batch_size)
         optional_number("max_tokens", self.max_tokens)
-        task, report = self.task, {"limits": {}, "overflow": []}
+        task = self.task
+        report: dict[str, Any] = {"limits": {}, "overflow": []}
         if isinstance(task, Goals):
             widest = int(task.examples([self.store], Setting()).widths[0, 0])
         else:
@@ -50,12 +53,10 @@ class Trial:
             task = self._with_limits(replace(task, overflow=task.overflow or choices[0]))
             limits = {name: value for name, value in vars(task).items() if name.startswith("max_")}
             widest = sum(limits.values())
-            cuts = [self._cut(replace(task, overflow=choice)) for choice in choices]
+            cuts = _each("Cutting", self._cut, [replace(task, overflow=one) for one in choices])
             report = {"limits": limits, "overflow": cuts, "chosen_overflow": task.overflow}
-        ways = self._ways(task, widest)
-        cores = min(core_count(), 4)  # each holds a plan of the whole store
-        costs = map_ahead(lambda way: self._cost(task, way), ways, cores, cores)
-        return {"task": type(task).__name__, **report, "batching": list(costs)}
+        costs = _each("Planning", partial(self._cost, task), list(self._ways(task, widest)))
+        return {"task": type(task).__name__, **report, "batching": costs}
 
     def _with_limits(self, task: Any) -> Any:
         """State the limits that the task would take from the budget or the tokenizer."""
@@ -125,3 +126,12 @@ class Trial:
     @cached_property
     def _row_groups(self) -> NDArray[np.int32]:
         return group_codes(self.store.group_ids(self.group or ""))[0]
+
+
+def _each(label: str, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    results, threads = [], min(core_count(), _MOST_THREADS)
+    with progress(label, len(items)) as advance:
+        for result in map_ahead(function, items, threads, len(items)):
+            results.append(result)
+            advance(1)
+    return results

@@ -26,7 +26,8 @@ def print_report(report: Json, console: Console, histograms: bool = True) -> Non
     """Print what `summary` gave, with `groups` and `costs` if it has them."""
     shards = f"{report['shards']:,} shard" + "s" * (report["shards"] > 1)
     size = f"{report['rows']:,} rows, {report['bytes'] / 1e6:,.1f} MB in {shards}"
-    parts = [_line(f"{report['path']}: {size}", "bold"), _columns(report), *_notes(report)]
+    heading = _line(f"{report['path']}: {size}", "bold")
+    parts: list[RenderableType] = [heading, _columns(report), *_notes(report)]
     blocks = "#" if console.options.ascii_only else "▏▎▍▌▋▊▉█"
     for column in report["columns"] if histograms else ():
         if "lengths" in column:
