@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from seqloom.loading.dataset import Dataset as Dataset
     from seqloom.loading.loader import Loader as Loader
     from seqloom.loading.mix import mix as mix
+    from seqloom.sampling.result import Draw as Draw
     from seqloom.sampling.sampler import Sampler as Sampler
     from seqloom.store.store import Store as Store
     from seqloom.tasks.causal import Causal as Causal
@@ -30,6 +31,7 @@ _HOMES = {
     "BatchSampler": "loading.batch_sampler",
     "Causal": "tasks.causal",
     "Dataset": "loading.dataset",
+    "Draw": "sampling.result",
     "Goals": "tasks.goals",
     "Loader": "loading.loader",
     "Masked": "tasks.masked",

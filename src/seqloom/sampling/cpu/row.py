@@ -48,7 +48,7 @@ def open_row(job: Value, index: int, work: Work, real_bytes: int) -> Row:
 
 
 @helper
-def read(row: Row, work: Work, block: int) -> Value:
+def read(row: Row, work: Work, block: int | np.int64) -> Value:
     copied = work.copied[block]
     source, storage = work.copy if copied else row.logits, NATIVE if copied else row.storage
     return lanes.load_logits(source, block * BLOCK, storage)
