@@ -20,16 +20,20 @@ from seqloom.text.tokenizer import load_tokenizer
 GPT2 = "openai-community/gpt2"
 SMALL_ROWS = 500
 LIST_BYTES = 8_000_000
+SCRATCH = tempfile.TemporaryDirectory()
+
+
+def new_folder():
+    """Return an empty folder. All are deleted at the end, which is no part of any route's work."""
+    return tempfile.mkdtemp(dir=SCRATCH.name)
 
 
 def build(source, tokenizer, **options):
-    """Build a store on disk, and return it with the folder that holds it."""
-    scratch = tempfile.TemporaryDirectory()
-    return sl.build(source, Path(scratch.name, "store"), tokenizer, **options), scratch
+    return sl.build(source, new_folder(), tokenizer, **options)
 
 
-def holds(built, column, ids):
-    stored = built[0][column]
+def holds(store, column, ids):
+    stored = store[column]
     return np.array_equal(np.concatenate([stored[row] for row in range(len(stored))]), ids)
 
 
@@ -41,9 +45,8 @@ def against_datasets(name, file, label, target):
         return tokenizer(batch["text"], add_special_tokens=False, verbose=False, **extras)
 
     def mapped():
-        with tempfile.TemporaryDirectory() as scratch:
-            rows = datasets.Dataset.from_json(str(file), cache_dir=scratch)
-            return rows.map(tokenize, batched=True, remove_columns="text").data["input_ids"]
+        rows = datasets.Dataset.from_json(str(file), cache_dir=new_folder())
+        return rows.map(tokenize, batched=True, remove_columns="text").data["input_ids"]
 
     compare(
         f"{Path(name).name}, {label} (target: {target})",
@@ -71,7 +74,7 @@ def against_sentencepiece(model, file, label):
             peer: lambda: processor.encode(texts, return_type="numpy"),
         },
         agree=lambda found: holds(found["seqloom"], "text", np.concatenate(found[peer])),
-        **timing(file),
+        **{**timing(file), "rounds": 3},
     )
 
 
@@ -138,7 +141,7 @@ def main():
 
     print_setup("datasets", "tokenizers", "gigatoken", "sentencepiece")
     datasets.disable_progress_bars()
-    with tempfile.TemporaryDirectory() as scratch:
+    with SCRATCH as scratch:
         small = Path(scratch, "small.jsonl")
         small.write_bytes(b"".join(corpus_path().read_bytes().splitlines(True)[-SMALL_ROWS:]))
         for size in options.sizes:

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import random
 import sys
@@ -6,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from sentencepiece import SentencePieceProcessor
-from tokenizers import AddedToken, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from seqloom import SentencePieceTokenizer
 from seqloom.text import encoder as encoder_module
@@ -78,6 +79,18 @@ def test_gigatoken_gives_the_tokenizers_ids(design, prose):
     right = rows_of(literal.encode_with_offsets(texts, parse_specials=False)[0])
     assert rows_of(literal.encode(strings(texts))) == right
     assert running(literal)[0] == "gigatoken"
+
+
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_gigatoken_treats_a_piece_that_no_merge_makes_as_the_tokenizer_does(ignore_merges):
+    parts = json.loads(small_tokenizer("llama3").backend_tokenizer.to_str())
+    parts["model"]["vocab"]["Ġzqzq"] = piece = len(parts["model"]["vocab"])
+    parts["model"]["ignore_merges"] = ignore_merges
+    encoder, texts = Encoder(Tokenizer.from_str(json.dumps(parts))), ["a zqzq b"]
+    (ids,) = rows_of(encoder.encode(strings(texts)))
+    assert [ids] == own_ids(encoder.tokenizer, texts)
+    assert (piece in ids) == ignore_merges
+    assert running(encoder) == ["gigatoken"]
 
 
 @pytest.mark.parametrize("design", ["gpt2", "bert", "t5", "kobart", "llama2", "words"])

@@ -75,7 +75,7 @@ class ModelReference:
             return from_rows(self.processor.encode(utf8, num_threads=core_count()))
         rows = self.processor.encode(utf8, return_type="numpy", num_threads=core_count())
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return Encoded(np.concatenate(rows).view(np.uint32), offsets_of(lengths))
+        return Encoded(np.frombuffer(bytearray().join(rows), np.uint32), offsets_of(lengths))
 
 
 class RunEngine:
