@@ -62,7 +62,8 @@ model = LlamaForCausalLM(config).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 # A model that lets packed examples see each other trains without any error, so ask first.
-check_packing(model, next(iter(loader)))
+# The batch comes from a copy of the loader, whose own position stays as it is.
+check_packing(model, next(iter(loader.for_rank(0, 1))))
 
 parts = {"model": model, "optimizer": optimizer, "loader": loader}
 step = 0

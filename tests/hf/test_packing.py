@@ -7,7 +7,7 @@ from tests.loading.stores import ids_store, one_batch, plain, random_rows
 from tests.recipes.training import tiny_model
 
 CAUSAL, MASKED = sl.Causal(max_length=48), sl.Masked(max_length=48)
-EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4, "num_hidden_layers": 2}
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4, "output_router_logits": True}
 
 
 def packed(task, lengths=(9, 20, 5, 30, 14, 40), **options):

@@ -1,4 +1,5 @@
 import json
+import sys
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -262,7 +263,10 @@ def refusals(folder):
     (state,) = Path(folder).glob("*/loader_state.json")
     assert json.loads(state.read_text())["epoch"] == 1
     other_seed = tiny_loader("gpt2", seed=1)
+    two_gpus = arguments(folder)
+    two_gpus._n_gpu = 2
     cases = {
+        "torchrun": lambda: Trainer(model, two_gpus, loader),
         "takes no train_dataset": lambda: Trainer(model, args, train_dataset=[1]),
         "Pass one as train_loader": lambda: Trainer(model, args).train(),
         "Pass one as eval_loader": lambda: Trainer(model, args, loader, [1]),
@@ -285,3 +289,10 @@ def refusals(folder):
 
 def test_what_a_loader_cannot_honour_is_refused(tmp_path):
     assert on_ranks(1, refusals, tmp_path) == [(list(range(ROWS)), 0)]
+
+
+def test_only_the_trainer_needs_accelerate(monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    assert callable(sl.hf.check_packing)
+    with pytest.raises(sl.SeqloomError, match=r"seqloom\[trainer\]"):
+        sl.hf.Trainer()

@@ -54,6 +54,13 @@ def test_runs_hold_whole_groups_unless_the_sizes_forbid_it(sizes, size):
         assert_whole(runs, groups)
 
 
+def test_many_groups_are_tiled_where_the_largest_first_would_fail():
+    groups = groups_of([5, 3, 2] * 300 + [4, 3, 3] * 300 + [4, 4, 2] * 100)
+    runs = runs_of(sl.BatchSampler(groups=groups, batch_size=10).flat(), 10)
+    assert sorted(chain(*runs)) == list(range(7000))
+    assert_whole(runs, groups)
+
+
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("sizes", [[4] * 101, np.random.default_rng(0).integers(2, 9, 300)])

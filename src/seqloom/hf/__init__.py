@@ -1,8 +1,10 @@
 """Trainer, generation and packing checks for transformers."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from seqloom.errors import SeqloomError
 from seqloom.hf.generation import SamplerProcessor, generate
 from seqloom.hf.packing import check_packing
 
@@ -16,4 +18,6 @@ def __getattr__(name: str) -> object:
     # The Trainer loads on first use, since it is slow to import and needs accelerate.
     if name not in __all__:
         raise AttributeError(f"module 'seqloom.hf' has no attribute {name!r}")
+    if find_spec("accelerate") is None:
+        raise SeqloomError(f'{name} needs Accelerate: pip install "seqloom[trainer]".')
     return getattr(import_module("seqloom.hf.trainer"), name)

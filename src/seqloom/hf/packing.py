@@ -29,8 +29,9 @@ def check_packing(model: Any, batch: Mapping[str, Any]) -> None:
 
     It runs the batch twice and up to eight examples alone, without dropout or gradients, and
     leaves the model, the batch and the random generators as they were. If no row holds two
-    examples, one is cut in two, so that a pass always says something. Under FSDP or ZeRO-3 each
-    forward pass is a collective call: give every rank the same batch.
+    examples, one is cut in two, so that a pass always says something. Take the batch with
+    `next(iter(loader.for_rank(0, 1)))`, which does not move the loader and is the same on every
+    rank, as FSDP needs.
     """
     if not isinstance(batch, Mapping) or not {"input_ids", "position_ids"} <= batch.keys():
         found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
@@ -145,6 +146,8 @@ def _packed_logits(model: Any, inputs: dict[str, Any], spans: list[_Span]) -> li
 def _logits(model: Any, **inputs: Any) -> torch.Tensor:
     """Return some of the model's logits, as (rows, width, some) float32."""
     output = model(**inputs)
+    if isinstance(output, Mapping) and "logits" in output:  # an auxiliary loss may come first
+        output = output["logits"]
     logits = output if isinstance(output, torch.Tensor) else output[0]
     some = logits[..., :: math.ceil(logits.shape[-1] / _MOST_LOGITS)]
     return torch.nan_to_num(some.float(), math.nan, 0, 0)

@@ -1,6 +1,6 @@
 """transformers' Trainer, on the batches of a Loader."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         self,
         *arguments: Any,
         train_loader: Loader | None = None,
-        eval_loader: Loader | Mapping[str, Loader] | None = None,
+        eval_loader: Loader | dict[str, Loader] | None = None,
         **options: Any,
     ) -> None:
         self.train_loader, self.eval_loader = train_loader, eval_loader
@@ -40,8 +40,7 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
 
     def _validate_args(self) -> None:
-        several = isinstance(self.eval_loader, Mapping)
-        self.eval_dataset = dict(self.eval_loader) if several else self.eval_loader
+        self.eval_dataset: Any = self.eval_loader
         super()._validate_args()
         if self.args.auto_find_batch_size:
             raise SeqloomError(
@@ -50,7 +49,8 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
             )
         if self.train_loader is not None:
             self._own_train_loader()
-        for loader in self.eval_dataset.values() if several else [self.eval_loader]:
+        given = self.eval_loader
+        for loader in given.values() if isinstance(given, dict) else [given]:
             if loader is not None:
                 self._own_eval_loader(loader)
 
@@ -215,7 +215,7 @@ class Trainer(TrainerMixin):
         model: Any = None,
         args: Any = None,
         train_loader: Loader | None = None,
-        eval_loader: Loader | Mapping[str, Loader] | None = None,
+        eval_loader: Loader | dict[str, Loader] | None = None,
         **options: Any,
     ) -> None:
         for name in ("train_dataset", "eval_dataset", "data_collator"):
