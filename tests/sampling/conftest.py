@@ -44,7 +44,7 @@ class Interpreter(Cuda):
 
     name = "cpu"
     if not os.environ.get("SEQLOOM_THOROUGH"):
-        most_steps, examples, large_vocabs = 4, 20, (70_001,)
+        most_steps, examples, large_vocabs = 4, 20, ()
 
 
 @contextmanager

@@ -47,12 +47,32 @@ def test_random_calls_agree_with_the_twin(device):
 
 
 def test_random_calls_on_large_vocabularies_agree_with_the_twin(device):
-    @settings(max_examples=max(device.examples // 15, 1))
+    if not device.large_vocabs:
+        pytest.skip("slow in the interpreter; set SEQLOOM_THOROUGH=1")
+
+    @settings(max_examples=20)
     @given(properties.calls(st.sampled_from(device.large_vocabs), device.dtypes))
     def run(call):
         properties.check(device, **call)
 
     run()
+
+
+@pytest.mark.parametrize(
+    ("shape", "vocab", "cuts"),
+    [
+        ("peaked", 70_001, {"top_k": 50, "top_p": 0.9}),
+        ("sparse", 70_001, {}),
+        ("flat", 2500, {"top_p": 0.999}),
+        ("ascending", 2500, {"top_k": 1000, "min_p": 1e-3}),
+        ("ties", 4000, {"top_k": 1500, "top_p": 0.95}),
+    ],
+)
+def test_long_rows_wide_nuclei_and_large_k(device, shape, vocab, cuts):
+    random = np.random.default_rng(0)
+    logits = torch.from_numpy(properties.SHAPES[shape](random, vocab)).bfloat16()
+    history, allowed = random.integers(vocab, size=700).tolist(), random.random(vocab) < 0.9
+    properties.check(device, logits, cuts, {"frequency_penalty": 1}, history, allowed, True, 0.99)
 
 
 @pytest.mark.parametrize(
