@@ -5,7 +5,6 @@ python examples/bert_mlm.py corpus.txt --split paragraph --steps 5000
 """
 
 import argparse
-import itertools
 from pydoc_data.topics import topics
 
 import pyarrow as pa
@@ -54,9 +53,8 @@ def small_bert(tokenizer):
 def train(model, loader, steps):
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
-    epochs = itertools.chain.from_iterable(itertools.repeat(loader))  # new masks in each
     losses = []
-    for step, batch in enumerate(track(itertools.islice(epochs, steps), "Training", steps), 1):
+    for step, batch in enumerate(track(loader.take(steps), "Training", steps), 1):
         loss = model(**batch).loss
         loss.backward()
         optimizer.step()

@@ -5,7 +5,6 @@ python examples/chat_sft.py chats.jsonl --pretrained     # SmolLM2 itself, on yo
 """
 
 import argparse
-from itertools import chain, islice, repeat
 from pathlib import Path
 
 import torch
@@ -54,7 +53,7 @@ def train(store):
     task = sl.Causal(max_length=max_length, overflow="drop")
     loader = sl.Loader(store, task, batch_size=1, pack=True, device=device)
     print(f"{loader.stats.examples:,} chats to train on, {loader.stats.dropped_rows:,} too long")
-    for step, batch in enumerate(islice(chain.from_iterable(repeat(loader)), arguments.steps)):
+    for step, batch in enumerate(loader.take(arguments.steps)):
         if step == 0:
             targets = batch["labels"][batch["labels"] != -100]
             print(f"The first batch's targets: {store.tokenizer.decode(targets)!r:.300}")

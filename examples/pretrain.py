@@ -6,7 +6,6 @@ python examples/pretrain.py book.txt --split file # on prose, as one long row
 
 import argparse
 import tempfile
-from itertools import chain, islice, repeat
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -49,7 +48,7 @@ def train(store):
     loader = sl.Loader(store, sl.Causal(max_length=CONTEXT), batch_size=8, pack=True)
     stats = loader.stats
     print(f"{stats.tokens:,} tokens in {stats.batches} batches, {stats.padding:.1%} padding")
-    batches = islice(chain.from_iterable(repeat(loader)), arguments.steps)
+    batches = loader.take(arguments.steps)
     with Progress() as bar:
         for step, batch in enumerate(bar.track(batches, arguments.steps, description="Training")):
             loss = model(**batch).loss

@@ -66,8 +66,7 @@ def train(policy, loader, steps):
     optimizer = torch.optim.AdamW(policy.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     unseen = torch.from_numpy(frames_of(UNSEEN, GOAL))
-    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
-    for batch in track(itertools.islice(epochs, steps), "Training", steps):
+    for batch in track(loader.take(steps), "Training", steps):
         logits = policy(batch["goal"], batch["input_ids"])
         actions = batch["input_ids"][:, FRAME - 1 :: FRAME]
         # The goal's own frame holds GOAL in place of an action, and padding's discount is 0.

@@ -11,7 +11,6 @@ sentences, both written as Python lists:
 
 import argparse
 import csv
-import itertools
 import random
 import tempfile
 from pathlib import Path
@@ -77,8 +76,7 @@ def tiny_bart(facts):
 
 def train(model, loader, steps):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
-    for step, batch in enumerate(itertools.islice(epochs, steps), 1):
+    for step, batch in enumerate(loader.take(steps), 1):
         if step == 1:
             batch.show(examples=2)
         loss = model(**batch).loss

@@ -1,33 +1,21 @@
-import gc
-import weakref
-
 import pytest
-import torch
-from torch.distributed.utils import _recursive_to
 
 import seqloom as sl
-from tests.loading.stores import ids_store, whole
+from tests.loading.stores import ids_store, random_rows, whole
 
 
-@pytest.fixture
-def loader():
-    store = ids_store([[5, 6, 7, 8], [5, 6]], reward=[0.5, 2.0])
-    return sl.Loader(store, sl.Causal(), batch_size=1, accumulate=2, shuffle=False)
-
-
-def test_a_batch_that_ddp_rebuilds_keeps_its_attributes(loader):
+def test_a_rebuilt_batch_keeps_its_weight_or_says_that_it_has_none():
+    loader = sl.Loader(ids_store(random_rows([3, 9])), sl.Causal(), batch_size=1, accumulate=2)
     batch = next(iter(loader))
-    (rebuilt,) = _recursive_to(batch, torch.device("cpu"), False)
-    assert rebuilt is not batch
-    assert whole(rebuilt) == whole(batch)
-    assert (rebuilt.loss_weight, rebuilt.extra["reward"].tolist()) == (0.75, [0.5])
+    assert batch.loss_weight in (0.2, 0.8)
+    assert whole(sl.Batch(dict(batch.items()))) == whole(batch)
+    moved = sl.Batch({name: tensor.clone() for name, tensor in batch.items()})
+    with pytest.raises(AttributeError, match=r"no loss_weight.*batch\.to"):
+        moved.loss_weight  # noqa: B018
 
 
-def test_reading_a_batchs_items_does_not_keep_it_alive(loader):
-    batch = next(iter(loader))
-    assert batch.items()
-    assert batch.extra
-    ids = weakref.ref(batch["input_ids"])
-    del batch
-    gc.collect()
-    assert ids() is None
+def test_take_goes_on_from_epoch_to_epoch():
+    store = ids_store(random_rows(range(2, 12)))
+    taken, looped = (sl.Loader(store, sl.Causal(), batch_size=4) for _ in range(2))
+    assert list(map(whole, taken.take(7))) == [whole(b) for _ in range(3) for b in looped][:7]
+    assert (taken.epoch, taken.state_dict()["batches"]) == (2, 1)

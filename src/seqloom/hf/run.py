@@ -48,9 +48,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
             ) from None
         if not loader.remaining:  # drop_last, with larger steps than before
             loader.set_epoch(loader.epoch + 1)
-        steps_due = (
-            loader.epoch + 1
-        ) * self._steps_an_epoch - loader.remaining // loader.accumulate
+        steps_left = loader.remaining // loader.accumulate
+        steps_due = (loader.epoch + 1) * self._steps_an_epoch - steps_left
         self.resumed, self._extra_steps = True, steps_taken - steps_due
         self._state = loader.state_dict()
 

@@ -33,8 +33,6 @@ class Batch(dict[str, Any]):
 
     rows: NDArray[np.int64] = _NONE[:, 0]
     spans: NDArray[np.int64] = _NONE
-    num_targets: int = 0
-    loss_weight: float = 1.0
     _read_extra: Callable[[], dict[str, Any]] = dict
     _store: "Store | None" = None  # for its tokenizer
     _task: "Task | None" = None
@@ -48,6 +46,15 @@ class Batch(dict[str, Any]):
         if isinstance(ids := self.get("input_ids"), torch.Tensor):
             _LENT[ids] = vars(self)
         return dict.items(self)
+
+    # A loader sets these two. No default is safe: a wrong weight would train in silence.
+    @cached_property
+    def num_targets(self) -> int:
+        raise _not_planned("num_targets")
+
+    @cached_property
+    def loss_weight(self) -> float:
+        raise _not_planned("loss_weight")
 
     @cached_property
     def sources(self) -> NDArray[np.int64]:
@@ -129,6 +136,13 @@ class Batch(dict[str, Any]):
         if "extra" in vars(self):
             batch.extra = _moved(self.extra, change)
         return batch
+
+
+def _not_planned(name: str) -> AttributeError:
+    return AttributeError(
+        f"This Batch has no {name}: it was put together from other tensors, as DDP does when it "
+        "moves a batch to a GPU. Move it first, with batch.to(device) or the Loader's device=."
+    )
 
 
 _SENT = (torch.int64, torch.int32, torch.float32)

@@ -68,6 +68,7 @@ class Dataset(torch.utils.data.Dataset[Item]):
         if isinstance(items, Items):
             return items.maker.make(*items.ticket)
         batch = Batch()
+        batch.loss_weight = 1.0
         own = [
             item.example for item in items if isinstance(item, Item) and item.maker is self._maker
         ]

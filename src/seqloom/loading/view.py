@@ -71,10 +71,11 @@ class View:
             counted(outline.real_tokens, "input token"),
             f"{1 - outline.real_tokens / max(slots, 1):.1%} padding",
         ]
-        if batch.loss_weight == 0 and not len(batch.rows):
+        weight = getattr(batch, "loss_weight", 1)
+        if weight == 0 and not len(batch.rows):
             facts = ["A filler: a copy of an example, with loss_weight 0"]
-        elif batch.loss_weight != 1:
-            facts.append(f"loss_weight {batch.loss_weight:.3g}")
+        elif weight != 1:
+            facts.append(f"loss_weight {weight:.3g}")
         yield Text(", ".join(facts), "bold")
 
         names: dict[tuple[int, ...], list[str]] = {}

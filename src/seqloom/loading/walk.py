@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice, repeat
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from seqloom.checks import real_number, whole_number
@@ -115,6 +116,10 @@ class Walk(ABC, Generic[Item]):
                 )
             yield item
 
+    def take(self, count: int) -> Iterator[Item]:
+        """Yield `count` batches, starting as a loop does and going on from epoch to epoch."""
+        return islice(chain.from_iterable(repeat(self)), whole_number("count", count, 0))
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. A loaded position in that same epoch is kept."""
         if (epoch := whole_number("epoch", epoch, 0)) != self.epoch:
@@ -134,12 +139,8 @@ class Walk(ABC, Generic[Item]):
 
         A state from other data or other options is a SeqloomError.
         """
-        if not isinstance(state, Mapping) or not {
-            "format",
-            "data",
-            "options",
-            *Position._fields,
-        } <= set(state):
+        needed = {"format", "data", "options", *Position._fields}
+        if not isinstance(state, Mapping) or not needed <= set(state):
             raise SeqloomError(f"Expected what state_dict() returns, got {state!r}.")
         if state["format"] != STATE_FORMAT:
             raise SeqloomError(
