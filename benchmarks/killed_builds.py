@@ -4,7 +4,6 @@ Every other build replaces a store, which must stay whole until the new one is t
 """
 
 import argparse
-import json
 import multiprocessing
 import random
 import shutil
@@ -13,10 +12,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 import seqloom as sl
 from seqloom.ingest import pieces
 
-pieces.PART_BYTES = (40_000, 40_000)  # many shards, so that a kill may fall between any two steps
+pieces.PART_BYTES = (10_000, 10_000)  # many shards, so that a kill may fall between any two steps
 ROWS = [list(range(row, row + 1 + row % 50)) for row in range(6000)]
 OLD = [[1, 2, 3]]
 
@@ -36,7 +38,7 @@ def announce_and_build(pipe, source: Path, path: Path) -> None:
 def run_for(seconds: float | None, source: Path, path: Path) -> float | None:
     """Build in a process that gets SIGKILL after `seconds`. If it ends first, return its time."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["seqloom.ingest.build"])
+    context.set_forkserver_preload(["pandas", "seqloom.ingest.build"])
     ours, theirs = context.Pipe()
     process = context.Process(target=announce_and_build, args=(theirs, source, path))
     process.start()
@@ -65,8 +67,8 @@ def main() -> None:
     arguments = parser.parse_args()
     chance, found = random.Random(arguments.seed), Counter()
     with tempfile.TemporaryDirectory() as scratch:
-        source, path = Path(scratch, "rows.jsonl"), Path(scratch, "rows.loom")
-        source.write_text("".join(json.dumps({"ids": row}) + "\n" for row in ROWS))
+        source, path = Path(scratch, "rows.parquet"), Path(scratch, "rows.loom")
+        pq.write_table(pa.table({"ids": ROWS}), source, row_group_size=200, compression="none")
         seconds, files = run_for(None, source, path), len(list(path.rglob("*")))
         while (number := found.total()) < arguments.builds:
             shutil.rmtree(path)

@@ -5,6 +5,7 @@ source alone, so any engine, in any number of tries, writes the same files.
 """
 
 import base64
+import json
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from seqloom.threads import core_count, map_ahead
 
 RECEIPTS = "receipts"
 SHARD_BYTES = 256 << 20
-PART_BYTES = (32 << 20, 512 << 20)
+PART_BYTES = (8 << 20, 512 << 20)
 PARTS = 64
 
 
@@ -162,7 +163,8 @@ def write_piece(folder: Folder, data: str, draft: Draft) -> Piece:
     if batch is not None:
         files["shard"] = write(shard_chunks(batch), ".arrow", batch.num_rows)
     if draft.skipped:
-        lines = [orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in draft.skipped]
+        # Unlike orjson, json can write the name of a file that is not UTF-8.
+        lines = [f"{json.dumps(row)}\n".encode() for row in draft.skipped]
         files["skipped"] = write(lines, SKIPPED)
     piece = piece_of(draft, batch, **files)
     folder.write(f"{data}/{RECEIPTS}/{stem}", [piece.encode()])

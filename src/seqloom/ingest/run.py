@@ -87,9 +87,7 @@ def _build_in_memory(job: Job) -> Store:
     ledger, batches, skipped = Ledger(), {}, []
     part_bytes = part_bytes_for(job.source_bytes)
     # Ids alone leave a second thread nothing to do, and come too often for a progress bar.
-    slow = job.tokenizer is not None and any(
-        c.kind not in ("ids", "kept") for c in job.work.columns
-    )
+    slow = any(column.kind not in ("ids", "episodes", "kept") for column in job.work.columns)
     with progress("Building", job.source_bytes) if slow else nullcontext(no_progress) as advance:
         parts = ledger.unfinished(job.parts(part_bytes), advance)
         for draft in drafts(job.work, parts, SHARD_BYTES, advance, overlap=slow):
@@ -117,9 +115,10 @@ def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> None
     except OSError as error:
         if isinstance(error, FileNotFoundError) and _is_built(folder, identity, overwrite):
             return  # where there are no locks, another build finished and cleared up
+        resumes = "" if identity is None else ", which goes on from the shards that are finished"
         raise Unreachable(
             f"The build of {folder.place} stopped: {error}. Mend that and run the same build "
-            "again, which goes on from the shards that are finished."
+            f"again{resumes}."
         ) from error
 
 

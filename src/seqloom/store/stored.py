@@ -1,5 +1,6 @@
 """A store on disk: opens its folder, maps its shards and checks its files."""
 
+import json
 import os
 import weakref
 from collections.abc import Iterator
@@ -7,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import orjson
 import pyarrow as pa
 
 from seqloom.errors import SeqloomError
@@ -65,7 +65,7 @@ class StoredShards(Shards):
         for file in self.manifest.files:
             if file.name.endswith(SKIPPED):
                 self._check_contents(file)
-                yield from map(orjson.loads, (self._data / file.name).read_bytes().splitlines())
+                yield from map(json.loads, (self._data / file.name).read_bytes().splitlines())
 
     def verify(self) -> None:
         current_manifest(Folder(str(self._data.parent)))
