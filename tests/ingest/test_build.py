@@ -80,7 +80,8 @@ def test_wide_ids_read_back_from_shards_of_either_width(tmp_path, monkeypatch):
     assert store["input_ids"].table[:, 3].tolist() == [2, 4, 2]
 
 
-def test_a_shard_widens_when_a_late_block_needs_it():
+def test_a_shard_widens_when_a_late_block_needs_it(monkeypatch):
+    small_shards(monkeypatch, 1 << 30)
     rows = [[row % 1000] * 1000 for row in range(1200)] + [[70_000]]
     store = sl.build(pa.table({"input_ids": rows}))
     assert len(store["input_ids"].table) == 1
