@@ -1,5 +1,6 @@
 """Group ids of any type, from any kind of column, as small integers."""
 
+from collections.abc import Mapping, Set
 from itertools import islice
 from typing import Any
 
@@ -38,8 +39,11 @@ def id_at(ids: Any, row: int) -> str:
 
 def as_arrow(column: Any) -> pa.Array:
     """Return a list, or a column of NumPy, torch, Arrow, pandas or `datasets`, as one array."""
-    if isinstance(column, str | bytes) or not hasattr(column, "__len__"):
-        raise SeqloomError(f"Expected a list, array or column with a value a row, got {column!r}.")
+    no_rows = isinstance(column, str | bytes | Mapping | Set) or not hasattr(column, "__len__")
+    if no_rows or hasattr(column, "columns"):
+        raise SeqloomError(
+            f"Expected a list, array or column with a value a row, got a {type(column).__name__}."
+        )
     if hasattr(column, "column_name") and hasattr(column.source, "with_format"):
         column = column.source.with_format("arrow")[:][column.column_name]
     elif hasattr(column, "detach"):
@@ -75,9 +79,10 @@ def _python_keys(ids: Any) -> NDArray[np.int32]:
     numbers: dict[object, int] = {}
     keys = np.full(len(values), -1, np.int32)
     for row, value in enumerate(values):
-        key = tuple(value) if isinstance(value, list | np.ndarray) else value
+        plain = value.tolist() if hasattr(value, "tolist") else value  # tensors hash by identity
+        key = tuple(plain) if isinstance(plain, list) else plain
         try:
-            if key is not None and key == key and key not in ("", ()):
+            if key is not None and (key == key) is True and key not in ("", b"", ()):
                 keys[row] = numbers.setdefault(key, len(numbers))
         except TypeError:
             raise SeqloomError(

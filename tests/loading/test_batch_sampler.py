@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +41,11 @@ def test_an_oversized_group_is_refused_by_name_or_spread():
         BatchSampler(groups=groups, batch_size=3)
     spread = in_order(groups=groups, batch_size=3, split_groups="oversized")
     assert spread == [[0, 1, 2], [3, 4], [5, 6]]
+
+
+def test_tensors_are_compared_by_value():
+    for groups in (list(torch.tensor([7, 8, 7])), torch.tensor([[7, 1], [7, 2], [7, 1]])):
+        assert in_order(groups=groups, batch_size=2) == [[0, 2], [1]]
 
 
 def test_a_budget_counts_padding():
@@ -141,6 +147,13 @@ def test_groups_of_any_size_fill_their_batches():
     assert sampler.stats.group_sizes == dict(enumerate(np.bincount(sizes)[1:].tolist(), 1))
 
 
+def test_groups_of_any_size_fill_a_budget():
+    sizes = np.random.default_rng(0).integers(1, 17, 1000)
+    groups = np.repeat(np.arange(1000), sizes)
+    sampler = BatchSampler(groups=groups, lengths=500 + groups // 100, max_tokens=16_384)
+    assert len(sampler) <= 1.05 * sizes.sum() / 32
+
+
 def test_lengths_may_be_vast():
     lengths = np.array([2_000_000_000, 5, 1_999_999_999, 7])
     batches = BatchSampler(lengths=lengths, max_tokens=4_000_000_000)
@@ -183,6 +196,7 @@ def test_a_loop_after_a_break_starts_its_epoch_again():
         ({"lengths": [1, None], "batch_size": 2}, "row 1 has nan"),
         ({"lengths": [1.5], "batch_size": 2}, "row 0 has 1.5"),
         ({"lengths": ["a"], "batch_size": 2}, "whole number"),
+        ({"groups": {0: "a", 1: "a"}, "batch_size": 2}, "got a dict"),
         ({"lengths": [1], "batch_size": 0}, "batch_size"),
         ({"lengths": [1], "batch_size": 1, "rank": 2, "world_size": 2}, "rank"),
         ({"lengths": [1], "batch_size": 2, "drop_last": True}, "leaves nothing"),

@@ -1,9 +1,12 @@
 import copy
 import json
 import pickle
+import sys
+from dataclasses import make_dataclass
 from itertools import islice, pairwise
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
@@ -120,8 +123,8 @@ def test_a_state_of_other_data_or_options_is_refused():
     state = sl.Loader(store, sl.Causal(), batch_size=2).state_dict()
     others = {
         "other data": sl.Loader(store.select([0, 2, 1]), sl.Causal(), batch_size=2),
-        "seed=0": sl.Loader(store, sl.Causal(), batch_size=2, seed=1),
-        "max_length=None": sl.Loader(store, sl.Causal(max_length=4), batch_size=2),
+        "seed=1": sl.Loader(store, sl.Causal(), batch_size=2, seed=1),
+        "max_length=4": sl.Loader(store, sl.Causal(max_length=4), batch_size=2),
     }
     for message, loader in others.items():
         with pytest.raises(sl.SeqloomError, match=message):
@@ -130,6 +133,32 @@ def test_a_state_of_other_data_or_options_is_refused():
         loader = sl.Loader(store, sl.Causal(), batch_size=2)
         with pytest.raises(sl.SeqloomError, match="state"):
             loader.load_state_dict(state | damage)
+
+
+def test_a_state_names_the_options_that_were_chosen_however_they_were_typed():
+    store = ids_store(random_rows([3, 4, 5]), id=[1, 1, 2])
+    task = sl.Masked(np.str_("ids"), np.int8(100), rate=1, pad_to=np.int8(8))
+    loader = sl.Loader(store, task, max_tokens=np.int64(1000), pack="flat", group=np.str_("id"))
+    state = loader.state_dict()
+    assert state["options"] == (
+        "Masked(column='ids', max_length=100, pad_to=8, rate=1.0), "
+        "Batching(group='id', max_tokens=1000, pack='flat')"
+    )
+    later = make_dataclass("Masked", [("new", int, 3)], bases=(sl.Masked,), frozen=True)
+    task = later("ids", 100, rate=1.0, pad_to=8)
+    sl.Loader(store, task, max_tokens=1000, pack="flat", group="id").load_state_dict(state)
+    assert sl.Goals(spare=np.array([0, -1]), mask_rate=[0, 0]) == sl.Goals()
+
+
+def test_kept_text_is_read_for_the_batch_alone():
+    count = 100_000
+    table = pa.table({"ids": [[5, 6]] * count, "name": [None, *map(str, range(1, count))]})
+    store = sl.build(table, ids="ids", keep=["name"]).select(slice(None, None, -1))
+    loader = sl.Loader(store, sl.Causal(), batch_size=3, shuffle=False)
+    batch, objects = next(iter(loader)), sys.getallocatedblocks()
+    assert batch.extra["name"].tolist() == ["99999", "99998", "99997"]
+    assert sys.getallocatedblocks() < objects + count / 2
+    assert one_batch(store.select([-1]), sl.Causal()).extra["name"].tolist() == [None]
 
 
 def test_one_row_on_four_ranks():

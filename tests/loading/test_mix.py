@@ -71,6 +71,20 @@ def test_any_epoch_can_be_set_or_resumed(stores, options):
     assert list(map(whole, [*start, *resumed])) == third
 
 
+@pytest.mark.parametrize("options", WAYS[1:7], ids=str)
+def test_a_short_epoch_takes_more_of_the_stream_rather_than_fillers(options):
+    lengths = np.random.default_rng(0).choice([2, 3, 64], 300, p=[0.45, 0.45, 0.1])
+    store = ids_store(random_rows(lengths), id=range(300))
+    options = {**options, **({"max_tokens": 64} if "max_tokens" in options else {})}
+    loader, seen = sl.Loader(sl.mix([(store, 1)], tokens=150), TASK, **options), Counter()
+    for _ in range(30):
+        batches = [batch.rows for batch in loader]
+        assert len(batches) == len(loader)
+        assert all(map(len, batches))
+        seen.update(np.concatenate(batches))
+    assert np.ptp([seen[row] for row in range(300)]) <= 1
+
+
 def test_text_mixes_with_masked_rows_of_another_column(hub_tokenizer):
     tokenizer = hub_tokenizer("openai-community/gpt2")
     text = sl.build([{"text": "a b"}], tokenizer=tokenizer)
@@ -83,6 +97,11 @@ def test_refusals(stores):
     other = ids_store([[5, 6]], special_ids={"pad": 9})
     with pytest.raises(sl.SeqloomError, match="different tokenizers"):
         sl.mix([(stores[0], 1), (other, 1)])
+    with pytest.raises(sl.SeqloomError, match="episodes"):
+        sl.mix([(sl.build_episodes(np.ones((1, 3, 2), int)), 1)])
+    uneven = sl.mix([(ids_store([[5, 6]] * 9, id=[0, *[1] * 8]), 1)], tokens=2)
+    with pytest.raises(sl.SeqloomError, match="one group takes 4"):
+        sl.Loader(uneven, TASK, batch_size=2, group="id", split_groups=True, shuffle=False)
     for pairs in ([], stores, [(stores[0], 0)], [(stores[0], -1)]):
         with pytest.raises(sl.SeqloomError, match="share"):
             sl.mix(pairs)

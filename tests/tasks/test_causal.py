@@ -61,6 +61,13 @@ def test_packed_layout():
     assert flat.example_ids.tolist() == [[0, 0, 0, 1, 1]]
 
 
+def test_flat_padding_has_no_position_past_max_length():
+    task = sl.Causal(max_length=4, pad_to="max")
+    batch = one_batch(ids_store([[5, 6, 7]]), task, pack="flat", max_tokens=12)
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 3, 0, 1, 2, 3, 0]]
+    assert (batch["cu_seq_lens_q"].tolist(), batch["max_length_q"]) == ([0, 3, 7, 11, 12], 4)
+
+
 @pytest.mark.parametrize("pack", [True, "flat"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_packed_batch_gives_the_logits_and_loss_of_its_examples_alone(kind, pack):
@@ -159,6 +166,8 @@ def test_wide_ids_and_views():
         ({}, {"max_tokens": 8, "pack": True}, "only one"),
         ({}, {"pack": "flat"}, "max_tokens"),
         ({}, {"group": "prompt"}, "no kept column 'prompt'"),
+        ({}, {"group": np.array([1, 1])}, "must name a column"),
+        ({"max_length": 4, "pad_to": 8}, {"max_tokens": 4, "pack": "flat"}, "no room"),
         ({}, {"device": "nowhere"}, "device"),
     ],
 )

@@ -129,6 +129,16 @@ def test_ten_billion_examples_shuffle_and_resume_in_little_memory():
     assert peak < 10**7
 
 
+def test_a_long_episode_takes_no_memory_for_each_step():
+    store = sl.build_episodes(np.zeros((1, 1_000_000, 1), np.uint8))
+    tracemalloc.start()
+    loader = sl.Loader(store, sl.Goals(window=2, horizon=3), batch_size=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(loader) == 1 + 2 * (1_000_000 - 2)
+    assert peak < 10**6
+
+
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [

@@ -100,6 +100,11 @@ def test_masks_depend_on_the_seed_the_epoch_and_the_example_alone():
     assert masks(batch_size=4) != masks(1, batch_size=4) != masks(batch_size=4, seed=1)
 
 
+def test_a_stray_vast_id_is_refused():
+    with pytest.raises(sl.SeqloomError, match="4,000,000,000"):
+        one_batch(ids_store([[5, 4_000_000_000]]), sl.Masked())
+
+
 def test_a_store_with_no_mask_token_is_refused():
     with pytest.raises(sl.SeqloomError, match=r"\[MASK\]"):
         plain(one_batch(ids_store([[5, 6]], special_ids={"pad": 0}), sl.Masked()))

@@ -54,6 +54,19 @@ def test_batches_and_loss_equal_those_of_transformers(hub_tokenizer, prose, name
         torch.testing.assert_close(model(**started).loss, model(**expected).loss)
 
 
+def test_a_cut_reads_nothing_of_the_next_row_under_a_long_tail():
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    tokenizer = Tokenizer(models.WordLevel({"</s>": 0, "<unk>": 1, "a": 2, "b": 3}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="$A </s> </s> </s>", special_tokens=[("</s>", 0)]
+    )
+    store = sl.build([{"x": "a a"}, {"x": "b b b b"}], tokenizer=tokenizer)
+    batch = one_batch(store, sl.Seq2Seq("x", "x", 4, 4, "truncate"))
+    assert batch["labels"].tolist() == [[2, 2, 0, -100], [3, 3, 3, 0]]
+
+
 def test_a_budget_covers_both_sides_and_pads_little():
     generator = np.random.default_rng(0)
     sources, targets = (generator.lognormal(mu, 0.6, 6000).astype(int) + 1 for mu in (3.5, 2.5))

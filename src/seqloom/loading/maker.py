@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
@@ -16,6 +17,8 @@ from seqloom.store.store import Store
 from seqloom.tasks.pieces import Pieces
 from seqloom.tasks.task import Chosen, Filled, Setting, Task
 from seqloom.tasks.text import TextExamples
+
+Kept = Any  # a RaggedColumn, an Arrow column of text, or a NumPy array
 
 
 class BatchMaker:
@@ -30,6 +33,8 @@ class BatchMaker:
             raise SeqloomError(f"Expected a task such as Causal(), got {task!r}.")
         self.store, self.task, self.setting = store, task, setting
         self.stores = store.stores if isinstance(store, Mix) else (store,)
+        if empty := [store for store in self.stores if not len(store)]:
+            raise SeqloomError(f"{empty[0]!r} has no row to load. Check what selected its rows.")
         self.examples = task.examples(self.stores, setting)
         first, *others = self.stores
         self._kept = [
@@ -92,7 +97,8 @@ class BatchMaker:
         self, name: str, rows: NDArray[np.int64], sources: NDArray[np.int64]
     ) -> NDArray[Any]:
         parts = [
-            _take(store[name], rows[sources == index]) for index, store in enumerate(self.stores)
+            _take(column, rows[sources == index])
+            for index, column in enumerate(self._columns[name])
         ]
         # Mixed types become objects: a common NumPy type could round a large integer.
         alike = len({part.dtype for part in parts}) == 1
@@ -102,23 +108,35 @@ class BatchMaker:
         return values
 
     @cached_property
+    def _columns(self) -> dict[str, list[Kept]]:
+        return {name: [_kept(store, name) for store in self.stores] for name in self._kept}
+
+    @cached_property
     def _token_values(self) -> dict[str, Pieces]:
         """The kept columns that have a value for each token of `input_ids`' column."""
         if not isinstance(self.examples, TextExamples):
             return {}
         pieces = self.examples.sides[0]
-        kept = {name: [store[name] for store in self.stores] for name in self._kept}
         return {
             name: pieces.over(columns)
-            for name, columns in kept.items()
+            for name, columns in self._columns.items()
             if _lines_up(columns, pieces.columns)
         }
 
 
-def _take(column: RaggedColumn | NDArray[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
+def _kept(store: Store, name: str) -> Kept:
+    """Return a kept column. Text stays in Arrow, or each row of the store would be an object."""
+    dtype = next(column.dtype for column in store.manifest.columns if column.name == name)
+    return store.kept(name) if dtype in ("string", "large_string") else store[name]
+
+
+def _take(column: Kept, rows: NDArray[np.int64]) -> NDArray[Any]:
+    if isinstance(column, pa.ChunkedArray):
+        return np.fromiter((column[row].as_py() for row in rows.tolist()), object, len(rows))
     if isinstance(column, RaggedColumn):
         return np.fromiter((column[row].copy() for row in rows), object, len(rows))
-    return column[rows]
+    taken: NDArray[Any] = column[rows]
+    return taken
 
 
 def _lines_up(columns: Sequence[RaggedColumn], tokens: Sequence[RaggedColumn]) -> bool:

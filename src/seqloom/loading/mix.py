@@ -7,6 +7,8 @@ from seqloom.checks import optional_number, real_number
 from seqloom.errors import SeqloomError
 from seqloom.store.store import Store
 
+_LEAST_SHARE = 1e-18  # under one token of the largest epoch
+
 
 @dataclass(frozen=True)
 class Mix:
@@ -31,7 +33,7 @@ def mix(stores: Iterable[tuple[Store, float]], tokens: int | None = None) -> Mix
 
     Shares are scaled to sum to 1. An epoch holds `tokens`, by default the stores' total, and each
     store goes on through its own shuffled passes from epoch to epoch. Stores of different
-    tokenizers are a SeqloomError.
+    tokenizers, and stores of episodes, are a SeqloomError.
     """
     pairs = list(stores) if isinstance(stores, Iterable) else []
     if not pairs or not all(
@@ -41,17 +43,20 @@ def mix(stores: Iterable[tuple[Store, float]], tokens: int | None = None) -> Mix
         raise SeqloomError(
             f"mix takes (store, share) pairs, as in [(web, 0.7), (code, 0.3)], got {stores!r}."
         )
-    shares = [real_number(f"The share of {store!r}", share, 0) for store, share in pairs]
-    first = pairs[0][0]
+    shares = [real_number(f"The share of {store!r}", share, 0, 1e30) for store, share in pairs]
+    first, total = pairs[0][0], sum(shares)
     for (store, _), share in zip(pairs, shares, strict=True):
-        if not share:
-            raise SeqloomError(f"The share of {store!r} is 0. Leave it out of the mix.")
+        if share <= total * _LEAST_SHARE:
+            raise SeqloomError(f"The share of {store!r} is {share:g}. Leave it out of the mix.")
+        if any(store[name].kind == "episodes" for name in store.token_columns):
+            raise SeqloomError(
+                f"{store!r} holds episodes, which cannot be mixed. Build them into one store."
+            )
         if _vocabulary(store) != _vocabulary(first):
             raise SeqloomError(
                 f"{store!r} and {first!r} have different tokenizers or special ids, so their ids "
                 "mean different things. Build both with one tokenizer."
             )
-    total = sum(shares)
     return Mix(
         tuple(store for store, _ in pairs),
         tuple(share / total for share in shares),

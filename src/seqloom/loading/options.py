@@ -1,6 +1,7 @@
 """The options that decide which examples share a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from seqloom.checks import one_of, optional_number, whole_number
 from seqloom.errors import SeqloomError
@@ -9,18 +10,33 @@ from seqloom.plan.caps import NO_CAP, Caps
 from seqloom.tasks.task import Pack, Setting
 
 
-@dataclass
+def spelled(options: Any) -> str:
+    """Return a dataclass of checked options as a saved state names it: `Causal(max_length=64)`.
+
+    Defaults are left out, so that a state stays valid when a later release adds an option.
+    """
+    stated = [
+        f"{field.name}={str(value) if isinstance(value, str) else value!r}"
+        for field in fields(options)
+        if (value := getattr(options, field.name)) != field.default
+    ]
+    return f"{type(options).__name__}({', '.join(sorted(stated))})"
+
+
+@dataclass(repr=False)
 class Batching:
     """Checked options, as `Loader` documents them. A saved state holds their repr."""
 
-    batch_size: int | None
-    max_tokens: int | None
-    pack: Pack
-    group: str | None
-    split_groups: SplitGroups
-    shuffle: bool
-    seed: int
-    drop_last: bool
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    pack: Pack = False
+    group: str | None = None
+    split_groups: SplitGroups = False
+    shuffle: bool = True
+    seed: int = 0
+    drop_last: bool = False
+
+    __repr__ = spelled
 
     def __post_init__(self) -> None:
         self.batch_size = optional_number("batch_size", self.batch_size, most=NO_CAP - 1)
@@ -30,6 +46,11 @@ class Batching:
         one_of("split_groups", self.split_groups, (False, True, "oversized"))
         one_of("shuffle", self.shuffle, (False, True))
         one_of("drop_last", self.drop_last, (False, True))
+        if not isinstance(self.group, str | None):
+            raise SeqloomError(
+                f"group must name a column, got a {type(self.group).__name__}. Keep the ids in the "
+                "store with keep=, or give them to BatchSampler(groups=...)."
+            )
         if self.pack == "flat" and not self.max_tokens:
             raise SeqloomError('pack="flat" fills one row of up to max_tokens. Give max_tokens.')
         if not (self.batch_size or self.max_tokens):

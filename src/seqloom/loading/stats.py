@@ -54,14 +54,12 @@ def count_batches(
         "batches": schedule.slot_count,
         "dropped_examples": epoch.example_count - stop,
     }
-    if (
-        not isinstance(epoch, ListedEpoch) and widths.strides[0] == 0
-    ):  # there may be too many to list
+    if not isinstance(epoch, ListedEpoch) and widths.strides[0] == 0:  # maybe too many to list
         tail = range(max(schedule.slot_count - schedule.step_size, 0), schedule.slot_count)
         fillers = sum(schedule.start(slot) == stop for slot in tail)
         return {**fields, "fillers": fillers, "slots": stop * int(widths[0].sum())}
 
-    starts = np.fromiter(map(schedule.start, range(schedule.slot_count + 1)), np.int64)
+    starts = schedule.starts()
     fields["fillers"] = int((np.diff(starts) == 0).sum())
     fields["slots"] = _count_slots(epoch.examples(0, stop), starts, widths, caps.limits, multiple)
     if groups is not None and isinstance(epoch, ListedEpoch) and epoch.flags is not None:

@@ -12,7 +12,7 @@ from seqloom.checks import whole_number
 from seqloom.groups import group_codes, id_at
 from seqloom.loading.maker import BatchMaker
 from seqloom.loading.mix import Mix
-from seqloom.loading.options import Batching
+from seqloom.loading.options import Batching, spelled
 from seqloom.loading.ranks import find_ranks
 from seqloom.loading.stats import Stats, count_batches
 from seqloom.loading.walk import Walk
@@ -84,7 +84,7 @@ class StoreWalk(Walk[Item]):
     def _identity(self) -> dict[str, str]:
         return {
             "data": self._maker.store.fingerprint,
-            "options": f"{self._maker.task!r}, {self._batching!r}",
+            "options": f"{spelled(self._maker.task)}, {self._batching!r}",
         }
 
     def _tickets(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[Ticket]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from seqloom.compiled import kernel
 from seqloom.errors import SeqloomError
 from seqloom.plan.caps import NO_CAP, Caps
-from seqloom.plan.cutting import OPENS_BATCH, cut, find_oversized
+from seqloom.plan.cutting import OPENS_BATCH, count_alone, cut
 from seqloom.plan.epoch import ListedEpoch
 from seqloom.plan.orders import (
     Indices,
@@ -96,14 +96,14 @@ class Arranger:
 
         return order
 
-    def cut(self, order: Indices, drop_short: bool, as_drawn: bool) -> ListedEpoch:
+    def cut(self, order: Indices, drop_short: bool, packed: bool) -> ListedEpoch:
         """Return the batches of units in this order. `drop_short` drops an unfilled last one.
 
-        An order `as_drawn`, neither sorted nor packed, may change a little to fill batches better.
+        Unless it is `packed` already, a shuffled order of groups changes a little to fill them.
         """
         count = total_length(self.unit_starts, order) if self.grouped else len(order)
         flags = np.empty(count, np.uint8)
-        lookahead = _LOOKAHEAD if self.shuffle and self.grouped and as_drawn else 0
+        lookahead = _LOOKAHEAD if self.shuffle and self.grouped and not packed else 0
         limits = self.caps.limits
         last = cut(order, self.unit_starts, self.widths, limits, self.split_any, lookahead, flags)
         starts = np.append(np.flatnonzero((flags & OPENS_BATCH).view(np.bool_)), count)
@@ -116,6 +116,12 @@ class Arranger:
     def blocks(self, epoch: ListedEpoch) -> Starts:
         """Return the boundaries, in batches, of the runs of batches that must stay consecutive."""
         return np.arange(epoch.batch_count + 1) if self.split_any else epoch.chains()
+
+    def batches_alone(self) -> Indices:
+        """Return how many batches each group takes when it has them to itself."""
+        batches = np.empty(self.unit_count, np.int32)
+        count_alone(self.unit_starts, self.widths, self.caps.limits, batches)
+        return batches
 
     def per_unit(self, values: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
         """Combine values that lie as `self.widths` does into one a unit."""
@@ -158,8 +164,7 @@ class Arranger:
 
     def _allows_oversized(self, groups: Groups) -> bool:
         """Return whether any group fits no batch; refuse if one does and may not be split."""
-        oversized = np.empty(self.unit_count, np.bool_)
-        find_oversized(self.unit_starts, self.widths, self.caps.limits, oversized)
+        oversized = self.batches_alone() > 1
         if oversized.any() and not groups.split:
             unit = int(oversized.argmax())
             start, stop = self.unit_starts[unit : unit + 2]

@@ -20,13 +20,15 @@ _AHEAD = 24  # units; the order is random, so their widths are fetched before th
 
 
 @kernel
-def find_oversized(
-    unit_starts: Starts, widths: Indices, limits: Limits, oversized: NDArray[np.bool_]
-) -> None:
-    """Mark the units that do not fit an empty batch."""
-    for unit in range(len(oversized)):
-        start, stop = _examples_of(unit_starts, unit)
-        oversized[unit] = not fits(limits, _with_unit(limits, (0, 0, 0), widths, start, stop))
+def count_alone(unit_starts: Starts, widths: Indices, limits: Limits, batches: Indices) -> None:
+    """Count the batches that each unit takes when it has them to itself."""
+    for unit in range(len(batches)):
+        load, batches[unit] = (0, 0, 0), 1
+        for example in range(unit_starts[unit], unit_starts[unit + 1]):
+            load = _with_unit(limits, load, widths, example, example + 1)
+            if not fits(limits, load):
+                load = _with_unit(limits, (0, 0, 0), widths, example, example + 1)
+                batches[unit] += 1
 
 
 @kernel
@@ -60,7 +62,8 @@ def cut(
                 other_start, other_stop = _examples_of(unit_starts, order[other])
                 grown = _with_unit(limits, load, widths, other_start, other_stop)
                 if fits(limits, grown):
-                    order[index], order[other] = order[other], order[index]
+                    for later in range(other, index, -1):  # the others keep their order
+                        order[later], order[later - 1] = order[later - 1], order[later]
                     start, stop = other_start, other_stop
                     break
             else:

@@ -23,6 +23,10 @@ class Epoch:
         """Return the place where a batch starts; for `batch_count`, where the last one stops."""
         raise NotImplementedError
 
+    def starts_between(self, first: int, stop: int) -> Starts:
+        """Return `start` of each batch from `first` up to `stop`."""
+        raise NotImplementedError
+
     def examples(self, start: int, stop: int) -> NDArray[np.int64]:
         """Return the examples at these places."""
         raise NotImplementedError
@@ -62,6 +66,9 @@ class ComputedEpoch(Epoch):
     def start(self, batch: int) -> int:
         return min(batch * self.batch_size, self.example_count)
 
+    def starts_between(self, first: int, stop: int) -> Starts:
+        return np.minimum(np.arange(first, stop) * self.batch_size, self.example_count)
+
     def examples(self, start: int, stop: int) -> NDArray[np.int64]:
         if self.key is None:
             return np.arange(start, stop)
@@ -81,6 +88,9 @@ class ListedEpoch(Epoch):
 
     def start(self, batch: int) -> int:
         return self.starts.item(batch)
+
+    def starts_between(self, first: int, stop: int) -> Starts:
+        return self.starts[first:stop]
 
     def examples(self, start: int, stop: int) -> NDArray[np.int64]:
         return self.order[start:stop].astype(np.int64)

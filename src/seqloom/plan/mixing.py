@@ -28,6 +28,7 @@ Times = NDArray[np.float64]
 # Sorting by length would put the repeats of an example in one batch, so a stretch is sorted in
 # segments that end where a pass does. Fewer batches than this in a segment would pad too much.
 _LEAST_SEGMENT_BATCHES = 32
+_RESIZED_SHARE = 0.005  # of an epoch's batches, which may be split or dropped to spare a new try
 
 
 class MixPlan:
@@ -61,10 +62,16 @@ class MixPlan:
                 "Give fewer tokens and run more epochs: each goes on where the last stopped."
             )
 
+        self._passes: dict[int, tuple[int, Indices, Times]] = {}  # each source's latest
         self.bookmarks: dict[int, float] = {0: 0.0}
         units, times = self._stretch(0.0, 1)
         self._unit_count = max(int(np.searchsorted(times, tokens)), 1)
         self.batch_count = self._arrange(0, units[: self._unit_count], times).batch_count
+        if arranger.grouped and 0 < self.batch_count < (most := arranger.batches_alone().max()):
+            raise SeqloomError(
+                f"An epoch of tokens={tokens:,} has {self.batch_count:,} batch(es), and one group "
+                f"takes {most:,}. Give the mix more tokens."
+            )
 
     def epoch(self, number: int) -> Epoch:
         for earlier in range(max(known for known in self.bookmarks if known <= number), number):
@@ -78,22 +85,23 @@ class MixPlan:
         count = self._unit_count  # with no token budget, as many units make as many batches
         if self._batch_tokens != NO_CAP:
             count = max(int(np.searchsorted(times, start + self._tokens)), 1)
-        while True:
-            epoch = self._arrange(number, units[:count], times)
-            if reaches(epoch, self.batch_count, self._drop_short):
-                self.bookmarks[number + 1] = float(times[count])
-                return epoch.resized(self.batch_count)
-            scaled = count * self.batch_count / max(epoch.batch_count, 1)
-            if self._drop_short:
-                count = max(count + 1, math.ceil(scaled))
+        too_few, too_many = 0, NO_CAP
+        while too_few < count < too_many:
+            if count >= len(units):
                 units, times = self._stretch(start, count)
-            elif count > 1:
-                count = max(min(count - 1, int(scaled)), 1)
-            else:
-                raise SeqloomError(
-                    f"In epoch {number}, one group needs more than the epoch's "
-                    f"{self.batch_count} batch(es). Give the mix more than tokens={self._tokens:,}."
-                )
+            epoch = self._arrange(number, units[:count], times)
+            excess = epoch.batch_count - self.batch_count
+            if reaches(epoch, self.batch_count, self._drop_short):
+                nearest, stop = epoch, float(times[count])
+                if abs(excess) <= _RESIZED_SHARE * self.batch_count:
+                    break
+            too_few, too_many = (count, too_many) if excess < 0 else (too_few, count)
+            step = math.ceil(count * abs(excess) / max(epoch.batch_count, 1))
+            count += step if excess < 0 else -step
+            if not too_few < count < too_many:
+                count = (too_few + too_many) // 2
+        self.bookmarks[number + 1] = stop
+        return nearest.resized(self.batch_count)
 
     def _stretch(self, start: float, least_units: int) -> tuple[Indices, Times]:
         """Return the mix from time `start`: over `least_units` units, and past an epoch's time."""
@@ -109,10 +117,18 @@ class MixPlan:
             span *= 1.5
 
     def _stream(self, source: int, start: float, stop: float) -> tuple[Indices, Times]:
+        first_pass, last_pass = (int(time / self._pass_times[source]) for time in (start, stop))
+        if first_pass < last_pass:
+            units, times = self._shuffled(source, first_pass, last_pass + 1 - first_pass)
+        else:  # many short epochs may lie in this pass, and it is shuffled once for them all
+            if source not in self._passes or self._passes[source][0] != first_pass:
+                self._passes[source] = first_pass, *self._shuffled(source, first_pass, 1)
+            _, units, times = self._passes[source]
+        inside = slice(*np.searchsorted(times, [start, stop]))
+        return units[inside], times[inside]
+
+    def _shuffled(self, source: int, first_pass: int, passes: int) -> tuple[Indices, Times]:
         first, last = self._first_units[source : source + 2]
-        pass_time = self._pass_times[source]
-        first_pass = int(start / pass_time)
-        passes = int(stop / pass_time) + 1 - first_pass
         units = np.tile(np.arange(first, last, dtype=np.int32), passes)
         if self._arranger.shuffle:
             key = derive_key(self._seed, "passes", source)
@@ -120,13 +136,12 @@ class MixPlan:
         tokens = self._unit_tokens[units]
         before = first_pass * int(self._unit_tokens[first:last].sum()) + tokens.cumsum() - tokens
         # A unit falls near its middle, at a point that differs by source so that times never tie.
-        times = (before + tokens * (0.5 + source * math.pi / 1e4 % 0.25)) / self._shares[source]
-        inside = slice(*np.searchsorted(times, [start, stop]))
-        return units[inside], times[inside]
+        middles = before + tokens * (0.5 + source * math.pi / 1e4 % 0.25)
+        return units, middles / self._shares[source]
 
     def _arrange(self, number: int, units: Indices, times: Times) -> ListedEpoch:
         if self._arranger.method == "plain" or self._batch_tokens == NO_CAP:
-            return self._arranger.cut(units.copy(), self._drop_short, as_drawn=True)
+            return self._arranger.cut(units.copy(), self._drop_short, packed=False)
         segments = self._segments(times[: len(units)])
         orders = [
             self._arranger.ordering(units[first:stop])(
@@ -134,7 +149,8 @@ class MixPlan:
             )
             for first, stop in pairwise(segments)
         ]
-        epoch = self._arranger.cut(np.concatenate(orders), self._drop_short, as_drawn=False)
+        packed = self._arranger.method == "packed"
+        epoch = self._arranger.cut(np.concatenate(orders), self._drop_short, packed)
         if epoch.batch_count < 2:
             return epoch
         if self._arranger.grouped:

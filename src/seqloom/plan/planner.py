@@ -121,7 +121,7 @@ class ArrangedPlan:
 
     def _arrange(self, number: int, attempt: int) -> ListedEpoch:
         order = self._ordering(derive_key(self._seed, "order", number, attempt))
-        return self._arranger.cut(order, self._drop_short, self._arranger.method == "plain")
+        return self._arranger.cut(order, self._drop_short, self._arranger.method == "packed")
 
 
 def reaches(epoch: ListedEpoch, count: int, drop_short: bool) -> bool:

@@ -47,6 +47,12 @@ class Schedule:
             return self._planned_start(slot)
         return self._tail[min(slot - self._plain, len(self._tail) - 1)]
 
+    def starts(self) -> NDArray[np.int64]:
+        """Return `start` of every slot, then the place where the last one stops."""
+        planned = self.epoch.starts_between(self._first, self._first + self._plain)
+        tail = [self.start(slot) for slot in range(self._plain, self.slot_count + 1)]
+        return np.append(np.maximum(planned, self._origin), tail)
+
     def examples(self, first_slot: int, stop_slot: int) -> NDArray[np.int64]:
         """Return the examples of these slots."""
         return self.epoch.examples(self.start(first_slot), self.start(stop_slot))

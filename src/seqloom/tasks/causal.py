@@ -9,7 +9,7 @@ from seqloom.store.store import Store
 from seqloom.tasks.overflow import fit_rows
 from seqloom.tasks.pieces import MOST_ROWS, Framing, token_column, whole_rows
 from seqloom.tasks.task import Chosen, Examples, Filled, Setting, Task
-from seqloom.tasks.text import Limit, Listed, Overflow, PadTo, TextExamples, check_text_options
+from seqloom.tasks.text import Limit, Listed, Overflow, PadTo, TextExamples, text_options
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,10 @@ class Causal(Task):
     pad_to: PadTo = "longest"
 
     def __post_init__(self) -> None:
-        optional_number("max_length", self.max_length, 2, MOST_ROWS)
-        check_text_options(self.overflow, self.pad_to)
+        self._keep(
+            max_length=optional_number("max_length", self.max_length, 2, MOST_ROWS),
+            **text_options(self.overflow, self.pad_to),
+        )
 
     def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
         return _CausalExamples(self, stores, setting)
@@ -71,8 +73,6 @@ class _CausalExamples(TextExamples):
         planes, spans, flash = self.write(0, chosen, 3, ignore_first=bool(self.pack))
         marks = "position_ids" if self.pack else "attention_mask"
         inputs = {"input_ids": planes[0], marks: planes[1], "labels": planes[2], **flash}
-        if self.pack:
-            inputs["use_cache"] = (
-                False  # with a cache, transformers lets the examples see each other
-            )
+        if self.pack:  # with a cache, transformers lets the examples see each other
+            inputs["use_cache"] = False
         return self.filled(inputs, chosen, spans)

@@ -68,6 +68,7 @@ def fill(
     width: int,
     pad: int,
     first_position: int,
+    max_length: int,
     ignore_first: bool,
     planes: NDArray[np.int64],
     bounds: NDArray[np.int32],
@@ -76,7 +77,8 @@ def fill(
 
     Padded rows (`first_position` < 0) are marked 1 on real tokens. Packed ones are marked with
     positions, and `bounds` gets the start of each example and of each row's padding, then the end.
-    Returns the number of bounds, and the longest distance between two.
+    Padding starts anew after `max_length`, since a model may have no later position. Returns the
+    number of bounds, and the longest distance between two.
     """
     ids, marks = planes[0], planes[1]
     labels = planes[2] if len(planes) > 2 else ids[:0]
@@ -100,13 +102,14 @@ def fill(
             if ignore_first:
                 labels[start] = IGNORED
         if packed:
-            for first, last in ((start, stop), (stop, row_stop)):
-                positions = marks[first:last]
+            while start < row_stop:
+                positions = marks[start:stop]
                 for index in range(len(positions)):
                     positions[index] = first_position + index
-                bounds[bound_count] = first
-                bound_count += last > first
-                longest = max(longest, last - first)
+                bounds[bound_count] = start
+                bound_count += 1
+                longest = max(longest, stop - start)
+                start, stop = stop, min(stop + max_length, row_stop)
         else:
             set_all(marks[start:stop], 1)
             set_all(marks[stop:row_stop], 0)

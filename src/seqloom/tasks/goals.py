@@ -57,18 +57,20 @@ class Goals(Task):
     goals: Literal["all", "final", "geometric"] = "all"
 
     def __post_init__(self) -> None:
-        whole_number("window", self.window, most=_MOST)
-        whole_number("horizon", self.horizon)
-        real_number("discount", self.discount, 0, 1)
-        optional_number("goal_token", self.goal_token, 0)
-        whole_number("pad_token", self.pad_token, -_MOST)
-        whole_number("mask_token", self.mask_token, 0)
-        one_of("goals", self.goals, ("all", "final", "geometric"))
         if not isinstance(self.spare, Sequence | np.ndarray):
             raise SeqloomError(f"spare must list positions, such as (0, -1), got {self.spare!r}.")
-        for position in self.spare:
-            whole_number("A position in spare", position, -_MOST)
-        self.mask_rates()
+        low, high = self.mask_rates()
+        self._keep(
+            window=whole_number("window", self.window, most=_MOST),
+            horizon=whole_number("horizon", self.horizon),
+            discount=real_number("discount", self.discount, 0, 1),
+            goal_token=optional_number("goal_token", self.goal_token, 0),
+            pad_token=whole_number("pad_token", self.pad_token, -_MOST),
+            mask_token=whole_number("mask_token", self.mask_token, 0),
+            mask_rate=low if low == high else (low, high),
+            spare=tuple(whole_number("A position in spare", at, -_MOST) for at in self.spare),
+            goals=one_of("goals", self.goals, ("all", "final", "geometric")),
+        )
 
     def mask_rates(self) -> tuple[float, float]:
         """Return the lowest and highest share of a goal to mask."""
@@ -78,10 +80,10 @@ class Goals(Task):
         return low, real_number("The high end of mask_rate", pair[1], low, 1)
 
     def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
-        if setting.pack or setting.grouped or len(stores) > 1:
+        if setting.pack or setting.grouped:
             raise SeqloomError(
-                "Goals cannot be packed, grouped or mixed: its examples are all one size and are "
-                "never listed. Use batch_size on one store."
+                "Goals cannot be packed or grouped: its examples are all one size and are never "
+                "listed. Use batch_size alone."
             )
         columns = [stores[0][name] for name in stores[0].token_columns]
         if not columns or columns[0].kind != "episodes":
@@ -96,7 +98,11 @@ class Goals(Task):
 
 
 class _Windows(Examples):
-    """Examples are numbered by goal step t, then offset, then episode among those longer than t."""
+    """Examples are numbered by goal step t, then offset, then episode among those longer than t.
+
+    Consecutive goal steps with the same episodes and the same shape of windows form a run, so
+    nothing is held for each step of a long episode.
+    """
 
     def __init__(self, task: Goals, column: RaggedColumn) -> None:
         self._task, self._column, self._frame_size = task, column, int(column.frame_size or 1)
@@ -110,16 +116,22 @@ class _Windows(Examples):
         short = self._steps[self._steps < 2]
         self.costs = Costs(no_target=len(short), lost_tokens=int(short.sum()) * self._frame_size)
         self._sources = _episode_sources(column)
-        self._alive, alive_starts, alive_counts = _episodes_by_step(self._steps)
+        ends, self._alive, alive_starts = _episodes_by_length(self._steps)
 
         every_goal = task.goals == "all"
-        steps = np.arange(1, longest)
-        reach = np.minimum(steps + 1, min(task.horizon, longest)) if every_goal else steps
+        farthest = min(task.horizon, longest) if every_goal else longest
+        settled = min(farthest if every_goal else task.window, longest)  # windows grow until then
+        bounds = np.union1d(np.arange(1, settled + 1), ends)
+        steps = bounds[:-1]  # the first goal step of each run
+        lists = ends.searchsorted(steps, "right")
+        alive_counts = np.diff(alive_starts)[lists]
+        reach = np.minimum(steps + every_goal, farthest)
         frames = np.minimum(reach, task.window)
-        counts = alive_counts * (reach - frames + 1 if every_goal else 1)
+        per_step = alive_counts * (reach - frames + 1 if every_goal else 1)
+        counts = per_step * np.diff(bounds)
         self._firsts = starts_of(counts)
-        self._by_step = np.stack([alive_starts, alive_counts, frames], axis=1)
-        self._powers = (float(task.discount) ** np.arange(reach[-1] + 1)).astype(np.float32)
+        self._runs = np.stack([steps, per_step, alive_starts[lists], alive_counts, frames], axis=1)
+        self._powers = (task.discount ** np.arange(farthest)).astype(np.float32)
 
         count = int(self._firsts[-1])
         self.source_starts = np.array([0, count])
@@ -132,26 +144,26 @@ class _Windows(Examples):
         task, size, count = self._task, self._frame_size, len(chosen)
         windows = self._find(chosen)
         if task.goals != "all":
-            discount = float(task.discount) if task.goals == "geometric" else 1.0
+            discount = task.discount if task.goals == "geometric" else 1.0
             draw_goals(windows, chosen, self._steps, discount, key)
         planes = np.empty((2, count, task.window * size), np.int64)
         goal, discounts = (
             np.empty((count, size), np.int64),
             np.empty((count, task.window), np.float32),
         )
-        goal_token = -1 if task.goal_token is None else int(task.goal_token)
+        goal_token = -1 if task.goal_token is None else task.goal_token
         fill_windows(
             windows,
             self._sources,
             self._powers,
             goal_token,
-            int(task.pad_token),
+            task.pad_token,
             goal,
             planes,
             discounts,
         )
         if self._maskable is not None:
-            mask_goals(goal, chosen, self._maskable, *self._rates, int(task.mask_token), key)
+            mask_goals(goal, chosen, self._maskable, *self._rates, task.mask_token, key)
 
         inputs = {
             "goal": goal,
@@ -172,8 +184,8 @@ class _Windows(Examples):
 
     def _find(self, chosen: Chosen) -> NDArray[np.int64]:
         windows = np.empty((4, len(chosen)), np.int64)
-        steps = self._firsts.searchsorted(chosen, "right")
-        find_windows(chosen, steps, self._firsts, self._by_step, self._alive, windows)
+        runs = self._firsts.searchsorted(chosen, "right") - 1
+        find_windows(chosen, runs, self._firsts, self._runs, self._alive, windows)
         return windows
 
     def _maskable_positions(self) -> NDArray[np.int64]:
@@ -194,18 +206,16 @@ def _episode_sources(column: RaggedColumn) -> NDArray[np.int64]:
     return sources if column.rows is None else sources[column.rows]
 
 
-def _episodes_by_step(
+def _episodes_by_length(
     steps: NDArray[np.int64],
-) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
-    """List the episodes that reach each step from 1 on, in store order.
+) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int64]]:
+    """List, for each length that an episode has, those at least as long, in store order.
 
-    Steps between two episode lengths share a list. Returns the lists end to end, and each step's
-    start and count in them.
+    Returns the lengths from 2 up, the lists end to end, and their boundaries.
     """
     lengths = np.unique(steps[steps > 1])
     lists, alive = [], np.arange(len(steps), dtype=np.int32)
     for length in lengths:
         alive = alive[steps[alive] >= length]
         lists.append(alive)
-    counts, spans = np.array([len(alive) for alive in lists]), np.diff(lengths, prepend=1)
-    return np.concatenate(lists), np.repeat(starts_of(counts)[:-1], spans), np.repeat(counts, spans)
+    return lengths, np.concatenate(lists), starts_of(np.array([len(alive) for alive in lists]))

@@ -12,7 +12,9 @@ from seqloom.tasks.masking import CONTINUES_WORD, NEVER, OPENS_WORD, Kinds, coun
 from seqloom.tasks.overflow import fit_rows
 from seqloom.tasks.pieces import MOST_ROWS, Framing, token_column, whole_rows
 from seqloom.tasks.task import Chosen, Examples, Filled, Setting, Task
-from seqloom.tasks.text import Limit, Listed, Overflow, PadTo, TextExamples, check_text_options
+from seqloom.tasks.text import Limit, Listed, Overflow, PadTo, TextExamples, text_options
+
+_MOST_IDS = 2**26
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,15 @@ class Masked(Task):
     position_start: int = 0
 
     def __post_init__(self) -> None:
-        optional_number("max_length", self.max_length, 1, MOST_ROWS)
-        if not real_number("rate", self.rate, 0, 1):
+        self._keep(
+            max_length=optional_number("max_length", self.max_length, 2, MOST_ROWS),
+            rate=real_number("rate", self.rate, 0, 1),
+            whole_word=one_of("whole_word", self.whole_word, (False, True)),
+            position_start=whole_number("position_start", self.position_start, 0, MOST_ROWS),
+            **text_options(self.overflow, self.pad_to),
+        )
+        if not self.rate:
             raise SeqloomError("rate must be above 0, or nothing would be trained. BERT used 0.15.")
-        one_of("whole_word", self.whole_word, (False, True))
-        whole_number("position_start", self.position_start, 0, MOST_ROWS)
-        check_text_options(self.overflow, self.pad_to)
 
     def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
         return _MaskedExamples(self, stores, setting)
@@ -87,7 +92,7 @@ class _MaskedExamples(TextExamples):
         for chosen, spans in pieces.scan(np.flatnonzero(unsure)):
             found = np.empty(len(chosen), np.int32)
             count_chosen(
-                pieces.table, self.framing.table, spans, self._kinds, float(task.rate), work, found
+                pieces.table, self.framing.table, spans, self._kinds, task.rate, work, found
             )
             counts[chosen] = found
         return Listed(rows, [pieces], counts)
@@ -118,6 +123,11 @@ def _kinds_of_ids(stores: Sequence[Store], task: Masked) -> Kinds:
     facts = stores[0].facts
     special = [*facts.special, *([] if facts.unknown is None else [facts.unknown])]
     size = facts.vocab_size or 1 + max(*special, *(_highest_id(store, task) for store in stores))
+    if size > _MOST_IDS:
+        raise SeqloomError(
+            f"The highest id is {size - 1:,}, and Masked draws from at most {_MOST_IDS:,} ids. "
+            "Mend the row that holds it, or number the ids from 0."
+        )
     kinds = np.full(size + 1, OPENS_WORD, np.uint8)
     if task.whole_word:
         from seqloom.text.tokenizer import word_starts

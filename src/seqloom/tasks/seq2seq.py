@@ -20,7 +20,7 @@ from seqloom.tasks.pieces import (
     whole_rows,
 )
 from seqloom.tasks.task import IGNORED, Chosen, Examples, Filled, Setting, Task
-from seqloom.tasks.text import Limit, Listed, PadTo, TextExamples, check_text_options
+from seqloom.tasks.text import Limit, Listed, PadTo, TextExamples, text_options
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,15 @@ class Seq2Seq(Task):
     pad_to: PadTo = "longest"
 
     def __post_init__(self) -> None:
-        optional_number("max_source", self.max_source, 2, MOST_ROWS)
-        optional_number("max_target", self.max_target, 2, MOST_ROWS)
-        check_text_options(self.overflow, self.pad_to, ("truncate", "drop", "error"))
-        if isinstance(self.decoder_start, str):
-            one_of("decoder_start, unless it is an id,", self.decoder_start, ("first",))
-        else:
-            optional_number("decoder_start", self.decoder_start, 0)
+        start = self.decoder_start
+        self._keep(
+            max_source=optional_number("max_source", self.max_source, 2, MOST_ROWS),
+            max_target=optional_number("max_target", self.max_target, 2, MOST_ROWS),
+            decoder_start=one_of("decoder_start, unless it is an id,", start, ("first",))
+            if isinstance(start, str)
+            else optional_number("decoder_start", start, 0),
+            **text_options(self.overflow, self.pad_to, ("truncate", "drop", "error")),
+        )
 
     def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:
         if setting.pack:
@@ -139,9 +141,12 @@ class _Pairs(TextExamples):
         if self._task.overflow != "truncate":
             raise limit.refusal(side.columns[0], side.lengths, '"truncate" or "drop"')
         self._need_end(f'Row {over[0]} of "{side.columns[0].name}" must be cut')
-        self.costs.lost_tokens += int((side.lengths[over] - limit.length).sum())
-        side.lengths[over] = limit.length
-        side.frames[over] = (side.frames[over] & HEAD) + END
+        sizes, frames = self.framing.sizes, (side.frames[over] & HEAD) + END
+        # Where only a long tail passed the limit, the content runs out before it.
+        reframed = side.lengths[over] - sizes[side.frames[over]] + sizes[frames]
+        lengths = np.minimum(reframed, limit.length)
+        self.costs.lost_tokens += int((side.lengths[over] - lengths).sum())
+        side.lengths[over], side.frames[over] = lengths, frames
 
     def _need_end(self, why: str) -> None:
         if not self._end:

@@ -73,7 +73,11 @@ class Examples(ABC):
 
 
 class Task(ABC):
-    """Says how a row becomes an example. Its repr holds all its options."""
+    """Says how a row becomes an example. It is a frozen dataclass of its options."""
+
+    def _keep(self, **checked: object) -> None:
+        """Replace options by their checked, plain values, so that equal tasks are named alike."""
+        vars(self).update(checked)
 
     @abstractmethod
     def examples(self, stores: Sequence[Store], setting: Setting) -> Examples:

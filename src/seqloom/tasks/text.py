@@ -25,15 +25,15 @@ OVERFLOWS = ("split", "truncate", "drop", "error")
 _NO_BOUNDS = np.empty(0, np.int32)
 
 
-def check_text_options(
+def text_options(
     overflow: object, pad_to: object, choices: Sequence[str] = OVERFLOWS
-) -> None:
-    """Refuse an `overflow` or `pad_to` that is none of the choices."""
-    one_of("overflow", overflow, (None, *choices))
+) -> dict[str, object]:
+    """Return `overflow` and `pad_to` by name, or refuse one that is none of the choices."""
     if isinstance(pad_to, str):
-        one_of("pad_to, unless it is a multiple such as 8,", pad_to, ("longest", "max"))
+        pad_to = one_of("pad_to, unless it is a multiple such as 8,", pad_to, ("longest", "max"))
     else:
-        whole_number("pad_to", pad_to, most=MOST_ROWS)
+        pad_to = whole_number("pad_to", pad_to, most=MOST_ROWS)
+    return {"overflow": one_of("overflow", overflow, (None, *choices)), "pad_to": pad_to}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Limit:
         budget = min(setting.max_tokens or MOST_ROWS, MOST_ROWS)
         if setting.pack == "flat" and not isinstance(pad_to, str):
             budget -= budget % pad_to
-        length = int(stated or min(budget, facts.max_length or MOST_ROWS))
+        length = stated or min(budget, facts.max_length or MOST_ROWS)
         if not (stated or setting.max_tokens or facts.max_length) and (
             pad_to == "max" or setting.pack
         ):
@@ -60,12 +60,12 @@ class Limit:
             raise SeqloomError(
                 f"{needs} needs a row length, and none is stated. Give the task {option}=."
             )
-        if length < 2:
+        if budget < 2:
             raise SeqloomError(
                 f"max_tokens={setting.max_tokens} with pad_to={pad_to!r} leaves no room for an "
                 "example. Raise max_tokens."
             )
-        multiple = {"longest": 1, "max": length}[pad_to] if isinstance(pad_to, str) else int(pad_to)
+        multiple = {"longest": 1, "max": length}[pad_to] if isinstance(pad_to, str) else pad_to
         return cls(option, length, multiple)
 
     def width(self, tokens: int) -> int:
@@ -161,15 +161,13 @@ class TextExamples(Examples):
         Returns (planes, rows, width) of ids, marks and labels; the examples' spans; and, if the
         batch is packed, flash attention's arguments. Marks are positions if packed, else a mask.
         """
-        pieces = self.sides[side]
+        pieces, limit = self.sides[side], self.limits[side]
         spans, rows, widest = pieces.locate(chosen, self.row_length)
         if self.pack:
-            width, bounds = (
-                widest + -widest % self.multiple,
-                np.empty(len(chosen) + rows + 1, np.int32),
-            )
+            width = widest + -widest % self.multiple
+            bounds = np.empty(len(chosen) + rows + width // limit.length + 1, np.int32)
         else:
-            width, bounds, first_position = self.limits[side].width(widest), _NO_BOUNDS, -1
+            width, bounds, first_position = limit.width(widest), _NO_BOUNDS, -1
         out = np.empty((planes, rows * width), np.int64)
         bound_count, longest = fill(
             pieces.table,
@@ -178,6 +176,7 @@ class TextExamples(Examples):
             width,
             self.pad,
             first_position,
+            limit.length,
             ignore_first,
             out,
             bounds,
@@ -215,7 +214,8 @@ class TextExamples(Examples):
             raise SeqloomError(
                 f"None of the {len(store):,} rows of {store!r} gives an example with a target"
                 f" ({self.costs.dropped_rows:,} were dropped and {self.costs.truncated_rows:,} "
-                f"truncated). Check their loss masks, or raise {self.limits[-1].option}."
+                f"truncated). Check their lengths and loss masks, or raise "
+                f"{self.limits[-1].option}."
             )
         if keep.all():
             return listed

@@ -18,18 +18,21 @@ _GOAL_DRAW, _RATE_DRAW, _FIRST_MASK_DRAW = range(3)
 
 @kernel
 def find_windows(
-    chosen: Ids, steps: Ids, firsts: Ids, by_step: Table, alive: NDArray[np.int32], windows: Table
+    chosen: Ids, in_run: Ids, firsts: Ids, runs: Table, alive: NDArray[np.int32], windows: Table
 ) -> None:
-    """Find the episode and the steps of each example, given its goal's step.
+    """Find the episode and the steps of each example, given the run of goal steps that it is in.
 
-    For goal step t, firsts[t - 1] is its first example, and by_step[t - 1] holds the start and the
-    count of its episodes in `alive`, and the frames in its windows.
+    firsts[r]  run r's first example
+    runs[r]    first goal step | examples a step | start and count of its episodes in `alive` |
+               frames in a window
     """
-    for line, step in enumerate(steps):
-        offset, rank = divmod(chosen[line] - firsts[step - 1], by_step[step - 1, 1])
-        windows[EPISODE, line] = alive[by_step[step - 1, 0] + rank]
+    for line, run in enumerate(in_run):
+        later, within = divmod(chosen[line] - firsts[run], runs[run, 1])
+        offset, rank = divmod(within, runs[run, 3])
+        step = runs[run, 0] + later
+        windows[EPISODE, line] = alive[runs[run, 2] + rank]
         windows[STEP, line], windows[GOAL_STEP, line] = step - offset, step
-        windows[FRAMES, line] = by_step[step - 1, 2]
+        windows[FRAMES, line] = runs[run, 4]
 
 
 @kernel
