@@ -78,6 +78,26 @@ def test_quotes_in_tsv_text_merge_no_rows_and_stay(save):
     assert read(save("b.tsv", "\n".join(["text", *texts])))["text"] == texts
 
 
+@pytest.mark.parametrize(("between", "bad"), [("2\ty\t", []), (" ", []), ("ragged", [3])])
+def test_an_odd_line_between_unpaired_quotes_merges_no_rows(save, between, bad):
+    result = read(save("a.tsv", f'id\ttext\n1\t"x\n{between}\n3\tz"\t\n'))
+    assert (result["text"][0], result["text"][-1], result.bad_lines) == ('"x', 'z"', bad)
+
+
+@pytest.mark.parametrize("header", [["text"], ["id", "text"]])
+def test_a_tsv_that_doubles_its_quotes_is_read_as_csv(save, header):
+    texts, file = ["def f():\n\treturn 1", 'say "x"', "a\nb"], io.StringIO()
+    rows = [["7", text][-len(header) :] for text in texts]
+    csv.writer(file, delimiter="\t").writerows([header, *rows])
+    assert read(save("a.tsv", file.getvalue()))["text"] == texts
+
+
+@pytest.mark.parametrize("top", ["Text\nid;text", "Text\n\nid;text", "Text;\nid;text"])
+def test_a_title_may_be_the_name_of_a_column(save, top):
+    assert read(save("a.csv", f"{top}\n1;a\n2;b\n"), ["text"])["text"] == ["a", "b"]
+    assert read(save("b.csv", "text\nmore;text\nb\n"))["text"] == ["more;text", "b"]
+
+
 def test_leading_spaces_are_text_unless_the_whole_file_is_padded(save):
     assert read(save("a.csv", "a,b\n1, x\n2, y\n"), ["b"])["b"] == [" x", " y"]
     assert read(save("b.csv", "a, b\n1, x\n2,y\n"), ["b"])["b"] == [" x", "y"]

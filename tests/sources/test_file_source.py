@@ -125,3 +125,9 @@ def test_a_file_that_changes_under_its_parts_is_refused(save):
     save("a.txt", "one\n")
     with pytest.raises(SeqloomError, match="changed while"):
         read_parts(parts, ["text"])
+
+
+@pytest.mark.parametrize("pattern", ["*", "**/*.jsonl"])
+def test_a_glob_leaves_out_the_store_that_was_built_beside_its_files(save, pattern):
+    save("a.loom/data-1/0.skipped.jsonl", '{"text": "no"}')
+    assert read(save("a.jsonl", '{"text": "yes"}').parent / pattern)["text"] == ["yes"]

@@ -144,3 +144,8 @@ def test_a_key_may_first_come_late(save):
 def test_a_file_that_no_skipping_mends_is_refused(save, content, message):
     with pytest.raises(SeqloomError, match=message):
         read(save("a.json", content), ["text"])
+
+
+def test_rows_that_lie_under_a_key_are_pointed_out(save):
+    with pytest.raises(SeqloomError, match='lie under "data"'):
+        read(save("a.json", '{"version": 1, "data": [{"text": "a"}]}'), ["text"])

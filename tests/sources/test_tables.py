@@ -1,4 +1,5 @@
 import itertools
+import json
 import pickle
 
 import datasets
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from seqloom import SeqloomError
+from seqloom import SeqloomError, build
 from seqloom.sources.source import open_source
 from tests.sources.reading import IDS, OBJECT, PLAIN, SENTENCES, TEXT, read, read_parts
 
@@ -92,6 +93,12 @@ def test_chats_lose_the_nulls_that_arrow_invents(tmp_path):
         assert read(source, {"messages": OBJECT})["messages"] == chats
 
 
+def test_a_chat_may_be_written_as_numpy_prints_it(tmp_path):
+    chat = [{"role": role, "content": "a}\n {b " * 9} for role in ("user", "assistant")]
+    pd.DataFrame({"messages": [np.array(chat)]}).to_csv(tmp_path / "a.csv")
+    assert read(tmp_path / "a.csv", {"messages": OBJECT})["messages"] == [chat]
+
+
 @pytest.mark.parametrize(
     "cells",
     [
@@ -119,17 +126,48 @@ def test_odd_python_values_spoil_only_their_rows():
 
 def test_a_generator_may_refill_one_row():
     def rows():
-        row = {"ids": [0]}
-        for row["ids"][0] in range(3):
+        row = {"ids": [0], "chat": [{}]}
+        for row["ids"][0], row["chat"][0]["content"] in enumerate("abc"):
             yield row
 
-    assert read(rows(), {"ids": IDS})["ids"] == [[0], [1], [2]]
+    assert read(rows(), {"ids": IDS, "chat": OBJECT}).columns == {
+        "ids": [[0], [1], [2]],
+        "chat": [[{"content": text}] for text in "abc"],
+    }
+
+
+@pytest.mark.parametrize("missing", [np.nan, pd.NA, "in a file"])
+def test_what_pandas_puts_for_a_missing_cell_is_empty(save, missing):
+    full = {"text": "a", "lines": ["x"], "ids": [1], "id": "k", "big": 2**53 + 1, "chat": [{}]}
+    empty = dict.fromkeys(full, np.nan if isinstance(missing, str) else missing)
+    rows = [empty | {"text": "b"}, full, empty]
+    source = save("a.jsonl", "\n".join(map(json.dumps, rows))) if isinstance(missing, str) else rows
+    result = read(source, WANTED | {"big": PLAIN, "chat": OBJECT})
+    assert [cells[0] for cells in result.columns.values()] == ["b", [], [], None, None, None]
+    assert [cells[1] for cells in result.columns.values()] == list(full.values())
+    assert (result.bad, result.blank_rows, result.empty_cells) == ([], 1, 5)
+
+
+def test_names_and_lines_of_files_are_not_taken_for_texts(save):
+    path = save("a.jsonl", '{"text": "a"}\n')
+    for paths in iter([path]), {str(path)}:
+        with pytest.raises(SeqloomError, match="yields paths"):
+            open_source(paths)
+    with path.open() as file, pytest.raises(SeqloomError, match="Pass its path"):
+        open_source(file)
+    assert read(iter(["absent.txt"]))["text"] == ["absent.txt"]
+
+
+def test_kept_lists_of_polars_strings_can_be_read_back():
+    store = build(pl.DataFrame({"ids": [[1]], "tags": [["x"]]}), ids="ids", keep="tags")
+    assert list(store["tags"][0]) == ["x"]
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ([], "no rows"),
+        (["two words"], "pass texts as"),
         (pd.DataFrame({"text": []}), "empty"),
         (7, "must be a path"),
         ([[1, 2]], "expected a dict"),

@@ -13,7 +13,7 @@ from seqloom.sources.blocks import MAX_ROW_BYTES, TOO_LONG, BadRow, Block, Cells
 from seqloom.sources.cells import Faults, convert, is_list, is_text, rows_where, unwrapped
 from seqloom.sources.kept import keep_values
 from seqloom.sources.options import Request
-from seqloom.sources.values import as_objects, convert_values
+from seqloom.sources.values import as_objects, convert_values, with_nulls
 
 RowFaults = dict[int, tuple[str | None, str]]  # row -> (column, cause)
 
@@ -63,15 +63,17 @@ def add_faults(faults: RowFaults, column: str | None, found: Faults) -> None:
 def _column(cells: Any, kind: Cells) -> tuple[Any, Faults]:
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if kind is Cells.OBJECT:
-        return as_objects(cells)
     if kind is Cells.PLAIN:
         return keep_values(cells) if isinstance(cells, list) else (unwrapped(cells), {})
+    if isinstance(cells, list):
+        cells = with_nulls(cells)
+    if kind is Cells.OBJECT:
+        return as_objects(cells)
     return convert_values(cells, kind) if isinstance(cells, list) else convert(cells, kind)
 
 
 def _sizes(column: Any) -> NDArray[Any]:
-    """Return each cell's bytes or items; 0 for a null, and 1 for any other single value."""
+    """Return each cell's bytes or items; 0 for a null or NaN, and 1 for any other single value."""
     if isinstance(column, list):
         return np.array(
             [len(cell) if isinstance(cell, str | list) else cell is not None for cell in column]
@@ -80,7 +82,7 @@ def _sizes(column: Any) -> NDArray[Any]:
         return np.asarray(pc.binary_length(column).fill_null(0))
     if is_list(column.type):
         return np.asarray(column.value_lengths().fill_null(0))
-    return np.asarray(column.is_valid())
+    return ~np.asarray(column.is_null(nan_is_null=True))
 
 
 def _filter(column: Any, good: NDArray[np.bool_]) -> Any:

@@ -80,6 +80,8 @@ def unwrapped(cells: pa.Array) -> pa.Array:
         return unwrapped(cells.dictionary).take(cells.indices)
     if isinstance(cells, pa.ExtensionArray):
         return unwrapped(cells.storage)
+    if is_list(cells.type) and pa.types.is_string_view(cells.type.value_type):  # from Polars
+        return cells.cast(pa.large_list(pa.large_string()))
     return cells.cast(pa.large_string()) if pa.types.is_string_view(cells.type) else cells
 
 

@@ -19,6 +19,9 @@ MAX_COLUMNS = 100_000
 _SAMPLE_ROWS = 40
 _SEP_LINE = re.compile(rb'"?sep=([\t -!#-~])"?[\r\n]', re.IGNORECASE)  # Excel's hint
 _ALL_QUOTED = re.compile(rb'"[^"\t\r\n]*"(\t"[^"\t\r\n]*")*\t?([\r\n]|$)')
+_DOUBLED_QUOTE = re.compile(rb'""[^"\t\r\n]|""(?<=[^"\t\r\n]"")')
+# Each cell is quoted whole or holds no quote. The last may be cut short.
+_QUOTED_AS_CSV = re.compile(rb'(?:(?:"(?:[^"]++|"")*+(?:"|\Z)|[^"\t\r\n]*+)(?:[\t\r\n]|\Z))*+')
 
 
 @dataclass(frozen=True)
@@ -60,19 +63,23 @@ def learn_layout(file: File, request: Request) -> Layout | None:
     if final and not re.search(rb'[^\s,;|"]', head[hint.end() if hint else 0 :].data):
         return None
     if options.names:
-        return _headless(file, samples, list(options.names), int(bool(hint)))
+        return _headless(file, head, samples, list(options.names), int(bool(hint)))
     # The highest row wins: under a wrong delimiter, a later row may look like the header.
-    places = [(at, delimiter) for at in range(_SAMPLE_ROWS) for delimiter in samples]
+    places = [(at, each) for at in range(_SAMPLE_ROWS) for each in samples if samples[each][at:]]
     for names in [request.required] if request.wanted else [[name] for name in OBVIOUS]:
-        for at, delimiter in places:
-            rows = samples[delimiter]
-            if at < len(rows) and rows[at].spells(names) and _are_titles(rows[:at], rows[at]):
-                return _with_header(file, delimiter, rows[at:])
+        headers = [(at, each) for at, each in places if _is_header(samples[each], at, names)]
+        # A title may be the very name of a column. Then the whole table below it is wider.
+        tables = [(at, each) for at, each in headers if _heads_a_table(samples[each][at:])]
+        if headers:
+            at, delimiter = headers[0]
+            if samples[delimiter][at].filled == 1 and tables:
+                at, delimiter = tables[0]
+            return _with_header(file, head, delimiter, samples[delimiter][at:])
     delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter]))
     rows = samples[delimiter]
     if not rows:
         raise SeqloomError(f"{file.name}: the header has an unpaired quote. Mend it.")
-    return _with_header(file, delimiter, rows[_likely_header(rows) :])
+    return _with_header(file, head, delimiter, rows[_likely_header(rows) :])
 
 
 def _head(file: File, encoding: str | None, delimiter: str) -> tuple[Bytes, bool]:
@@ -108,14 +115,28 @@ def _cell(head: Bytes, start: int, end: int) -> str:
     return text.replace('""', '"') if end < 0 else text
 
 
-def _are_titles(rows: list[_Row], header: _Row) -> bool:
-    """Say whether `rows` may stand above `header` without being data."""
-    return all(
+def _is_header(rows: list[_Row], at: int, names: list[str]) -> bool:
+    """Say whether a row has these names, and those above it may be titles and not data."""
+    header = rows[at]
+    return header.spells(names) and all(
         row.cells[0].startswith("#")
         or row.filled < header.filled
-        or (row.filled == 1 and at == 0 and header.record > rows[-1].record + 1)
-        for at, row in enumerate(rows)
+        or (row.filled == 1 and index == 0 and header.record > rows[at - 1].record + 1)
+        for index, row in enumerate(rows[:at])
     )
+
+
+def _heads_a_table(rows: list[_Row]) -> bool:
+    """Say whether the first row has several cells, and rows below it that all have as many."""
+    return len(rows) > 1 and rows[0].filled > 1 and len({len(row.cells) for row in rows}) == 1
+
+
+def _is_loose(head: Bytes, delimiter: str, all_quoted: bool) -> bool:
+    """Say whether quotes may be the text's own: in TSV, unless it is plainly quoted as CSV is."""
+    if delimiter != "\t" or all_quoted:
+        return False
+    start = head[:HEAD_BYTES].data
+    return not (_DOUBLED_QUOTE.search(start) and _QUOTED_AS_CSV.fullmatch(start))
 
 
 def _regularity(rows: list[_Row]) -> int:
@@ -136,14 +157,14 @@ def _likely_header(rows: list[_Row]) -> int:
     return at
 
 
-def _with_header(file: File, delimiter: str, rows: list[_Row]) -> Layout:
+def _with_header(file: File, head: Bytes, delimiter: str, rows: list[_Row]) -> Layout:
     header = rows[0]
     if cause := utf8_fault(header.written):
         raise SeqloomError(f"{file.name}, the header: {cause}.")
     names = header.cells
     least = max(at for at, name in enumerate(names) if name.strip()) + 1
     all_quoted = _ALL_QUOTED.match(header.written) is not None
-    dialect = Dialect(delimiter, least, least, loose=delimiter == "\t" and not all_quoted)
+    dialect = Dialect(delimiter, least, least, loose=_is_loose(head, delimiter, all_quoted))
     unquoted = [row for row in rows[1:] if f'{delimiter}"'.encode() not in row.written]
     if least > 1 and all(_is_padded(row, least) for row in (header, *unquoted)):
         dialect = replace(dialect, padded=True)
@@ -163,7 +184,7 @@ def _is_padded(row: _Row, width: int) -> bool:
 
 
 def _headless(
-    file: File, samples: dict[str, list[_Row]], names: list[str], records_above: int
+    file: File, head: Bytes, samples: dict[str, list[_Row]], names: list[str], records_above: int
 ) -> Layout:
     def fitting(delimiter: str) -> int:
         return sum(row.filled <= len(names) <= len(row.cells) for row in samples[delimiter])
@@ -182,5 +203,7 @@ def _headless(
     all_quoted = len(rows) > 1 and all(
         _ALL_QUOTED.match(row.written) or b'""' in row.written for row in rows
     )
-    dialect = Dialect(delimiter, len(names), len(names), loose=delimiter == "\t" and not all_quoted)
+    dialect = Dialect(
+        delimiter, len(names), len(names), loose=_is_loose(head, delimiter, all_quoted)
+    )
     return Layout(dialect, names, records_above)

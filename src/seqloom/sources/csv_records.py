@@ -106,17 +106,25 @@ def _record(
 
 
 @step
-def _is_plain_rows(data: Bytes, at: int, stop: int, width: int) -> bool:
-    """Say whether each line in [at, stop) is a whole row with `width` cells, or empty."""
-    while at < stop:
-        end = find(data, at, stop, (LF, CR))
-        tabs = 0
-        for index in range(at, end):
-            tabs += data[index] == TAB
-        if at < end and tabs != width - 1:
+def _is_whole_row(data: Bytes, at: int, stop: int, width: int) -> bool:
+    """Say whether the line in [at, stop) has `width` cells, and then only empty ones."""
+    tabs = 0
+    for index in range(at, stop):
+        tabs += data[index] == TAB
+        if tabs >= width and data[index] > SPACE:
             return False
-        at = past_line_end(data, end)
-    return True
+    return tabs >= width - 1
+
+
+@step
+def _joins_rows(data: Bytes, at: int, stop: int, width: int) -> bool:
+    """Say whether [at, stop) has several lines, of which the first and the last are whole rows."""
+    first_end, last = find(data, at, stop, (LF, CR)), stop
+    if first_end == stop:
+        return False
+    while data[last - 1] != LF and data[last - 1] != CR:
+        last -= 1
+    return _is_whole_row(data, at, first_end, width) and _is_whole_row(data, last, stop, width)
 
 
 @scanner
@@ -139,12 +147,7 @@ def _scan(
                 return at, row
             if not loose or find(data, at, end, (QUOTE,)) == end:
                 break
-            spans_lines = find(data, at, end, (LF, CR)) < end
-            if (
-                state == GOOD
-                and needs_quotes
-                and not (spans_lines and _is_plain_rows(data, at, end, width))
-            ):
+            if state == GOOD and needs_quotes and not _joins_rows(data, at, end, width):
                 break
             if state == BLANK:
                 break

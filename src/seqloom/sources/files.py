@@ -78,6 +78,11 @@ def list_files(paths: Sequence[Any], format: str | None) -> list[File]:
     return files
 
 
+def format_named(name: str) -> str | None:
+    """Return the format that a file's name gives, if any."""
+    return _FORMAT_OF.get(os.path.splitext(_COMPRESSED.sub("", name.lower()))[1][1:])
+
+
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     """Turn any failure to list, fetch or unpack `name` into a refusal that names it."""
@@ -123,9 +128,9 @@ def _find(system: Any, path: str, name: str) -> dict[str, Any]:
     if info is None and re.search(r"[*?\[]", path) and "http" not in system.protocol:
         root = _literal_folder(system, path)
         matches = system.glob(glob.escape(path[:root]) + path[root:], detail=True)
-        # As in a shell, only a pattern that spells the dot matches hidden files.
-        hidden = "/." in path[root:]
-        matches = {key: info for key, info in matches.items() if hidden or "/." not in key[root:]}
+        # As in a shell, only a pattern that spells the dot matches hidden files. So with stores.
+        for unasked in (sign for sign in ("/.", ".loom/") if sign not in path[root:]):
+            matches = {key: matches[key] for key in matches if unasked not in f"{key[root:]}/"}
         found = {key: info for key, info in matches.items() if not _is_folder(key, info)}
         for folder in () if "**" in path else matches.keys() - found.keys():
             found |= _in_folder(system, folder)
@@ -133,7 +138,9 @@ def _find(system: Any, path: str, name: str) -> dict[str, Any]:
             raise SeqloomError(f"No file matches {name}. Check the pattern.")
         return found
     if info is None:
-        raise SeqloomError(f"{name} does not exist or cannot be reached. Check the path.")
+        is_text = " " in name and format_named(name) is None
+        hint = ', or pass texts as {"text": texts}' if is_text else ""
+        raise SeqloomError(f"{name} does not exist or cannot be reached. Check the path{hint}.")
     found = _in_folder(system, path) if _is_folder(path, info) else {path: info}
     if not found:
         raise SeqloomError(f"The folder {name} holds no data files. Check the path.")
@@ -184,10 +191,9 @@ def _name(system: Any, member: str, given: str) -> str:
 
 
 def _format(name: str) -> str:
-    plain = _COMPRESSED.sub("", name.lower())
-    if format := _FORMAT_OF.get(os.path.splitext(plain)[1][1:]):
+    if format := format_named(name):
         return format
-    if _ARCHIVE.search(plain):
+    if _ARCHIVE.search(_COMPRESSED.sub("", name.lower())):
         raise SeqloomError(
             f"{name} is an archive or a workbook. Unpack it, or save it as CSV, and pass that."
         )

@@ -1,5 +1,7 @@
 """Iterables of dicts, and the Python values in them."""
 
+import io
+import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -12,7 +14,8 @@ from seqloom.sources.assembly import RowFaults, assemble
 from seqloom.sources.blocks import BLOCK_BYTES, TOO_DEEP, Block, Cells, Part
 from seqloom.sources.cells import expected
 from seqloom.sources.columnar_files import MAX_BLOCK_ROWS
-from seqloom.sources.names import has_all, lacks_columns, obvious, positions
+from seqloom.sources.files import format_named
+from seqloom.sources.names import has_all, lacks_columns, obvious, positions, quoted
 from seqloom.sources.options import ReadOptions, Request
 from seqloom.sources.values import number_lists, too_deep
 
@@ -57,10 +60,12 @@ class IterableSource:
     size_bytes = None
 
     def __init__(self, rows: Iterable[Any]) -> None:
-        self._rows = map(_as_row if isinstance(rows, list | tuple) else _own, rows)
-        self._seen = list(islice(self._rows, 1))
-        if not self._seen:
+        rest = iter(rows)
+        if not (first := list(islice(rest, 1))):
             raise SeqloomError("The source yields no rows. Has it been iterated over already?")
+        _refuse_files(rows, first[0])
+        self._rows = map(_as_row if isinstance(rows, list | tuple) else _own, chain(first, rest))
+        self._seen = [next(self._rows)]
         if not isinstance(self._seen[0], dict):
             raise SeqloomError(
                 f"The source, row 0: {expected('a dict', self._seen[0])}. Yield dicts."
@@ -130,6 +135,22 @@ def rough_size(value: Any) -> int:
     return sum(len(text) + 8 if isinstance(text, str) else 64 for text in chain(*inner))
 
 
+def _refuse_files(rows: Iterable[Any], first: Any) -> None:
+    """Refuse strings that are no texts: the names of files, or the lines of a table's file."""
+    if isinstance(first, os.PathLike) or (isinstance(first, str) and _names_a_file(first)):
+        raise SeqloomError(
+            f"The source yields paths, such as {quoted(str(first))}. To read those files, pass "
+            'sorted(paths) or a glob; to store their names, yield {"text": name}.'
+        )
+    name = getattr(rows, "name", None) if isinstance(rows, io.IOBase) else None
+    if isinstance(name, str) and format_named(name) not in (None, "text"):
+        raise SeqloomError(f"The source is the open file {name}. Pass its path instead.")
+
+
+def _names_a_file(text: str) -> bool:
+    return format_named(text) is not None and os.path.isfile(text)
+
+
 def _as_row(row: Any) -> Any:
     if isinstance(row, dict):
         return row
@@ -146,6 +167,9 @@ def _own(row: Any) -> Any:
 
 def _copy(cell: Any) -> Any:
     cell = _untorched(cell)
+    first = cell[0] if isinstance(cell, list | tuple) and cell else cell
+    if isinstance(first, dict) and not too_deep(cell):  # a chat, say
+        return _with_lists(cell)
     return cell.copy() if isinstance(cell, list | np.ndarray) else cell
 
 

@@ -18,6 +18,7 @@ from seqloom.sources.names import has_all, lacks_columns, positions, quoted
 from seqloom.sources.options import Request
 from seqloom.sources.streams import Chunk, Piece, cut_pieces, cuts_after
 from seqloom.sources.text_files import LINE_END
+from seqloom.sources.values import is_missing
 
 _SAMPLE_BYTES = 32 << 10
 _SEARCH_KEYS = 1000
@@ -32,7 +33,8 @@ class JsonReader:
         self._state = first_state(file, request.options.encoding)
         first_values = self._first_values()
         self._columns = list(first_values)
-        found = positions(file.name, self._columns, request) if first_values else {}
+        hint = _wrapper_hint(first_values, request)
+        found = positions(file.name, self._columns, request, hint) if first_values else {}
         self._keys = {
             name: self._columns[found[name]] if name in found else name for name in request.wanted
         }
@@ -59,10 +61,10 @@ class JsonReader:
             for chunk in chunks:
                 for at in rows_where(chunk.rows[:, 1] > chunk.rows[:, 0]):
                     row, cause = _parse(chunk, at)
-                    values |= {key: row[key] for key in row if values.get(key) is None}
+                    values |= {key: row[key] for key in row if is_missing(values.get(key))}
                     if cause and not first_fault:
                         first_fault = BadRow(chunk.place(chunk.rows[at, 0]), None, cause)
-                filled = [key for key in values if values[key] is not None]
+                filled = [key for key in values if not is_missing(values[key])]
                 is_done = filled and has_all(filled, self._request.required)
                 if is_done or chunk.end > _SEARCH_BYTES or len(values) > _SEARCH_KEYS:
                     break
@@ -91,6 +93,15 @@ class JsonReader:
             chunk.source_bytes,
             faults,
         )
+
+
+def _wrapper_hint(values: dict[str, Any], request: Request) -> str:
+    """Say so if the rows lie in a list under a key, as in {"version": 1, "data": [...]}."""
+    for key, value in values.items():
+        first = value[0] if isinstance(value, list) and value else None
+        if isinstance(first, dict) and has_all(first, request.required):
+            return f" The rows seem to lie under {quoted(key)}: save that list alone."
+    return ""
 
 
 def _parse(chunk: Chunk, at: int) -> tuple[dict[str, Any], str | None]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from seqloom.sources.cells import HALF_PAIR, Faults, expected
 from seqloom.sources.list_cells import parse_lists
-from seqloom.sources.values import REFUSED_BY_ARROW, has_half_pair
+from seqloom.sources.values import REFUSED_BY_ARROW, has_half_pair, is_missing, with_nulls
 
 _PATTERNS = {
     pa.int64(): r"^(0|-?[1-9]\d*)$",
@@ -44,12 +44,14 @@ def parse_written(cells: pa.Array, type: pa.DataType) -> pa.Array | None:
 
 def kind_of(values: Iterable[Any]) -> str | None:
     """Name what a kept column of Python values holds: its first value decides."""
-    return next((_kind(value) for value in values if value is not None), None)
+    return next((_kind(value) for value in values if not is_missing(value)), None)
 
 
 def keep_values(values: list[Any], kind: str | None = None) -> tuple[pa.Array, Faults]:
     """Return Python values as Arrow, and the rows that do not go with the others or `kind`."""
     kind = kind or kind_of(values)
+    if kind != _kind(0.0) or not set(map(type, values)) <= {float, type(None)}:
+        values = with_nulls(values)  # only among floats is NaN a value
     examples = dict(zip(map(type, values), values, strict=True))
     odd = {type_ for type_, value in examples.items() if kind_of([value]) not in (kind, None)}
     faults = {

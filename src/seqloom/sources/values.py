@@ -34,6 +34,20 @@ _NESTED = (list, tuple, dict, np.ndarray)
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*[{\]]")
 
 
+def is_missing(value: Any) -> bool:
+    """Say whether a cell is None, or one of the things that pandas puts in its place."""
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def with_nulls(values: list[Any]) -> list[Any]:
+    """Return `values` with None for each that is missing."""
+    if set(map(type, values)) <= {str, int, bool, list, dict, type(None)}:
+        return values
+    return [None if is_missing(value) else value for value in values]
+
+
 def too_deep(value: Any) -> bool:
     """Say whether `value` is nested past the limit, as one that contains itself is."""
     level = [value] if isinstance(value, _NESTED) else []
@@ -141,13 +155,17 @@ def _arrow_runs(values: list[Any], rows: list[int]) -> Iterator[tuple[list[int],
 
 def _parsed(text: str) -> Any:
     if _LIST_OF_OBJECTS.match(text):
-        # pandas writes a list of dicts to CSV as Python prints it.
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = parse(text)
                 if not too_deep(value) and not has_half_pair(value):
                     return value
     return text
+
+
+def _printed(text: str) -> Any:
+    """Read dicts as pandas writes them to CSV: a list, or an array with line breaks for commas."""
+    return ast.literal_eval(re.sub(r"\}\r?\n \{", "}, {", text))
 
 
 def _as_written(cells: pa.Array) -> list[Any]:
