@@ -19,6 +19,7 @@ from tests.text.chats import (
     mask_of,
     reply,
     result,
+    runs,
     system,
     targets,
     template,
@@ -153,6 +154,41 @@ def test_tools_results_and_arguments_yield_no_control_id(forged):
     ]
 
 
+def test_text_that_normalises_to_a_control_token_yields_none(hub_tokenizer):
+    tokenizer = hub_tokenizer("google-t5/t5-small")
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    rows = [{"q": q, "a": "ok", "chat": [user(q), reply("ok")]} for q in ("a", "＜/s＞", "</\1s>")]
+    for column, options in [
+        ("chat", {"chat": "chat", "chat_template": source}),
+        ("a", {"completion": ("{q}</s>", "a")}),
+    ]:
+        built = sl.build(rows, None, tokenizer, **options)[column]
+        for row in range(3):
+            assert built[row].tolist().count(tokenizer.eos_token_id) == 2
+            assert runs(tokenizer, built[row], built.mask(row)) == ["ok</s>"]
+
+
+@pytest.mark.parametrize(
+    "preamble",
+    [
+        "Reply after U: ASSISTANT: always. ",
+        "U: Ready? ASSISTANT: Hello.</s>",
+        "{% if messages[0].role == 'system' %}"
+        "U: {{ messages[0].content }} ASSISTANT: OK</s>{% endif %}",
+    ],
+)
+def test_a_reply_in_the_templates_own_preamble_is_not_trained(preamble):
+    source = preamble + (
+        "{% for m in messages %}{% if m.role == 'user' %}U: {{ m.content }} "
+        "{% elif m.role == 'assistant' %}ASSISTANT:{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    chats = [HELLO, [system("x"), *HELLO]] if "system" in preamble else [HELLO]
+    for chat in chats:
+        encoded = encode(source, chat)
+        assert trained(encoded) == ["Hello.</s>"]
+        assert encoded.loss_mask[-1]
+
+
 def test_a_spelling_across_two_parts_is_literal_too():
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     assert count(encode("qwen3_vl", [user(parts), reply("x")]), "<|im_end|>") == 2
@@ -196,6 +232,8 @@ def test_calls_render_alike_however_they_were_saved(name):
         call('{"city": "Köln"}'),
         call({"city": "Köln"}, content=None),
         {"role": "assistant", "tool_calls": [flat]},
+        {"role": "assistant", "tool_calls": [{"name": "weather", "args": {"city": "Köln"}}]},
+        reply("", tool_calls=[{"function": {"name": "weather", "parameters": {"city": "Köln"}}}]),
         {"role": "assistant", "content": None, "function_call": flat},
     ]
     texts = {text(encode(name, [user("x"), form, result("9"), reply("y")])) for form in forms}
@@ -299,6 +337,8 @@ def test_template_switches_move_the_prompt():
         ("gptoss", [user("x"), call({}, {})], "turn 2: the template cannot render several calls"),
         ("gemma", [user("x"), *HELLO], "(user, user, assistant): Conversation roles must"),
         ("deepseekv3_v5", [reply("Hey"), *HELLO], "turn 1, the reply 'Hey', cannot be found"),
+        ("qwen2", [user("x"), reply("y", weight="0")], "turn 2: weight must be 0 or 1"),
+        ("gemma4_v5", [user("x"), reply("y", weight=0), reply("z")], "joins turn 2 to a reply"),
         ("mistral_v3", [user("x"), reply("y", weight=0)], "no assistant turn to train on"),
     ],
 )

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError
 
 from seqloom.text.chat import ChatEncoder
 from tests.text.chats import (
@@ -50,13 +50,34 @@ def stopped_clock(monkeypatch):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
 
 
-def reference(name, chat, tools=None, **options):
-    if name.removesuffix("_training") in PARTS_ONLY:
-        chat = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in chat]
-    tokenizer = byte_encoder().tokenizer
-    options |= {"tools": tools, "chat_template": template(name)}
+@pytest.fixture(autouse=True)
+def compiled_once(monkeypatch):
+    """Compiling takes most of the time, and environments set up alike get the same code."""
+    compile, codes = Environment.compile, {}
+
+    def shared(environment, source):
+        settings = environment.lexer, environment.sandboxed, environment.autoescape
+        key = (source, *settings, *environment.extensions)
+        if key not in codes:
+            codes[key] = compile(environment, source)
+        return codes[key]
+
+    monkeypatch.setattr(Environment, "compile", shared)
+
+
+def as_taken(name, turn):
+    """Older transformers pass reasoning on under its own key alone."""
+    if reasoning := turn.get("reasoning_content", turn.get("thinking")):
+        turn = turn | {"reasoning_content": reasoning, "thinking": reasoning}
+    parts = {"content": [{"type": "text", "text": turn["content"]}]}
+    return turn | parts if name in PARTS_ONLY else turn
+
+
+def reference(name, chat, tools):
+    chat = [as_taken(name, turn) for turn in chat]
+    options = {"chat_template": template(name), "tokenize": False}
     try:
-        return tokenizer.apply_chat_template(chat, tokenize=False, **options)
+        return byte_encoder().tokenizer.apply_chat_template(chat, tools, **options)
     except (TemplateError, TypeError):
         return None
 
@@ -106,10 +127,7 @@ def check_against_the_training_template(name, encoded, tokenizer):
     for row, (chat, tools) in enumerate([(PLAIN, None), (CALLS, TOOLS)]):
         if row in encoded.bad:
             continue
-        if name in PARTS_ONLY:
-            chat = [
-                turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in chat
-            ]
+        chat = [as_taken(name, turn) for turn in chat]
         oracle = tokenizer.apply_chat_template(
             chat, tools, chat_template=training, return_assistant_tokens_mask=True
         )

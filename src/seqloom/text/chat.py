@@ -94,7 +94,9 @@ class ChatEncoder:
                 else:
                     texts[row], replies[row] = utf8, rendered.replies
         array = pa.array(texts, pa.large_binary()).view(pa.large_string())
-        encoded = self._spans.encode(array, Spans.of(replies), parse_specials=True)
+        spans = Spans.of(replies)
+        encoded = self._spans.encode(array, spans, parse_specials=True)
+        encoded = self._shielded.without_conjured(encoded, array, spans)
         encoded.spelled = None
         if shielded:
             rows = shielded.values()

@@ -104,9 +104,8 @@ class Dialect:
         printed_none = content is None and "None" in text.partition(BEFORE)[0].rpartition(FILLER)[2]
         chat[1]["tool_calls"] *= 2
         two_calls = self.template.tried(chat) or text
-        is_closed = (
-            text.rpartition(AFTER)[2] == two_calls.rpartition(AFTER)[2]
-        )  # not by DeepSeek-R1
+        # DeepSeek-R1 leaves a single call unclosed.
+        is_closed = text.rpartition(AFTER)[2] == two_calls.rpartition(AFTER)[2]
         return BEFORE in text and argument in text and is_closed and not printed_none
 
     def _takes_result(self, kind: type) -> bool:

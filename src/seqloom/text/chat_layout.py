@@ -15,7 +15,15 @@ from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
 from seqloom.errors import SeqloomError
-from seqloom.text.chat_dialect import AFTER, BEFORE, CALL_ID, FILLER, TOOL_ROLES, Dialect
+from seqloom.text.chat_dialect import (
+    AFTER,
+    BEFORE,
+    CALL_ID,
+    FILLER,
+    SYSTEM_ROLES,
+    TOOL_ROLES,
+    Dialect,
+)
 from seqloom.text.chat_template import Turn
 from seqloom.text.specials import any_of
 
@@ -44,7 +52,8 @@ class Closer:
 class Layout:
     """A template's openers, by the role before the reply, and closers, by the role after it.
 
-    A closer of None says that the template runs two replies together as one.
+    A closer of None says that the template runs two replies together as one. `own_openers` counts
+    those that it writes above the first user's turn, as in an example, by the chat's first role.
     Raises SeqloomError for a template in which replies cannot be told from the rest.
     """
 
@@ -63,6 +72,7 @@ class Layout:
         self.openers |= {role: self._opener(role) or opener for role in tools}
         for role in (None, "system", "developer", "assistant"):
             self.openers[role] = self._borrowed_opener(role, opener)
+        self.own_openers = {role: self._own_openers(role) for role in ("user", *SYSTEM_ROLES)}
         self.closers = {
             (calls, role): self._closer(calls, role)
             for calls in {False, bool(dialect.call_contents)}
@@ -106,6 +116,12 @@ class Layout:
             return None
         twice = self._gap([*asked, turn(role, AFTER), turn("assistant")])
         return Opener(text, tuple(accumulate(rest))[::-1], text in "".join(twice or []))
+
+    def _own_openers(self, first_role: str) -> int:
+        dialect = self._dialect
+        above = [] if first_role == "user" else [dialect.turn(first_role)]
+        text = dialect.template.tried([*above, *dialect.answered("user", BEFORE)])
+        return text.rpartition(BEFORE)[0].count(self.openers["user"].text)
 
     def _borrowed_opener(self, role: str | None, usual: Opener) -> Opener:
         """Return as much of the usual opener's end as stands between `role` and a reply."""

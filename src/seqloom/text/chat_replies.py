@@ -31,6 +31,8 @@ def find_replies(layout: Layout, turns: list[Turn], text: str, first_number: int
         if opened is None:
             opener, opened = layout.openers[roles[index - 1]], index
             count = roles[since:index].count(roles[index - 1]) if opener.each_turn else 1
+            if since == 0 and roles[index - 1] == "user":
+                count += layout.own_openers.get(turns[0]["role"], 0)
             if (start := _reply_start(text, opener, count, searched, end)) < 0:
                 raise _lost(number, turn)
         if (closer := layout.closers["tool_calls" in turn, roles[index + 1]]) is None:
@@ -41,6 +43,8 @@ def find_replies(layout: Layout, turns: list[Turn], text: str, first_number: int
         reply = text[start:end]
         for number, said in numbered[opened : index + 1]:
             _check(number, said, reply)
+            if said.get("weight", 1) != turn.get("weight", 1):
+                raise BadChat(f"the template joins turn {number} to a reply of another weight")
         if start < end and turn.get("weight") != 0:
             spans.append((start, end))
         since, opened = index + 1, None

@@ -84,9 +84,7 @@ def _compiled(source: str) -> Template:
             f"The chat template, line {error.lineno}: {error.message} "
             "Mend it, or pass another as chat_template=."
         ) from None
-    template.globals = dict(
-        template.globals
-    )  # each render lists them, which a ChainMap does slowly
+    template.globals = dict(template.globals)  # each render lists them; a ChainMap is slow
     return template
 
 

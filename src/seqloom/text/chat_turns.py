@@ -16,6 +16,7 @@ _ROLE_OF = {role: role for role in ROLES} | {
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlevel = _SHORT.maxlist = 3
@@ -94,16 +95,18 @@ def _turn(saved: Any, index: int, unanswered: deque[Any], dialect: Dialect) -> T
     speaker = turn.pop("from") if is_sharegpt else turn.get("role")
     if "content" not in turn and "value" in turn:
         turn["content"] = turn.pop("value")
-    role = _ROLE_OF.get(speaker.strip().lower()) if isinstance(speaker, str) else None
-    if role is None:
+    plain = speaker.strip().lower() if isinstance(speaker, str) else ""
+    if (role := _ROLE_OF.get(plain)) is None:
         found = f"the role {shown(speaker)}" if speaker else shown(saved)
         raise BadChat(f"expected the role user, assistant, system or tool, found {found}")
     if role not in dialect.roles_shown:  # ShareGPT's calls and results are text for any template
         role = {"developer": "system", "tool": "user" if is_sharegpt else role}.get(role, role)
     turn["role"] = role
+    if role == "assistant" and turn.get("weight", 1) not in (0, 1):
+        raise BadChat(f"weight must be 0 or 1, found {shown(turn['weight'])}")
     if role in TOOL_ROLES:
         _answer_call(turn, unanswered and unanswered.popleft(), dialect, is_sharegpt)
-    elif speaker == "function_call" and dialect.call_contents:  # else the reply is its JSON text
+    elif plain == "function_call" and dialect.call_contents:  # else the reply is its JSON text
         calls = parsed(turn.pop("content", None), "a function_call", object)
         turn["tool_calls"] = calls if isinstance(calls, list) else [calls]
     elif "function_call" in turn and "tool_calls" not in turn:
@@ -185,7 +188,8 @@ def _call(saved: Any, dialect: Dialect) -> dict[str, Any]:
     function = saved.get("function") or saved if isinstance(saved, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadChat(f'a tool call needs a "name" and "arguments", found {shown(saved)}')
-    arguments = function.get("arguments")
+    key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "arguments")
+    arguments = function.get(key)
     if not (isinstance(arguments, str) and arguments and dialect.takes_text_arguments):
         arguments = parsed(arguments, "a tool call's arguments", dict) or {}
         if not dialect.takes_object_arguments:
@@ -194,7 +198,8 @@ def _call(saved: Any, dialect: Dialect) -> dict[str, Any]:
         saved, function = {"id": saved.get("id")}, {"name": saved["name"]}
     call = {key: value for key, value in saved.items() if value is not None}
     call.setdefault("type", "function")
-    return call | {"function": {**function, "arguments": arguments}}
+    function = {"arguments" if name == key else name: value for name, value in function.items()}
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _answer_call(turn: Turn, call: Any, dialect: Dialect, is_sharegpt: bool) -> None:

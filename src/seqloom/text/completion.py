@@ -1,7 +1,6 @@
 """A prompt and its answer as one row of ids, with a mask of the answer."""
 
 from collections.abc import Mapping
-from itertools import pairwise
 from string import Formatter
 
 import numpy as np
@@ -53,6 +52,7 @@ class CompletionEncoder:
         parse_specials = self._own_controls > 0 or self._encoder.special_text == "tokens"
         encoded = self._spans.encode(texts, spans, parse_specials)
         if self._own_controls:
+            encoded = self._shielded.without_conjured(encoded, texts, spans)
             encoded = self._with_literal_cells(encoded, texts, columns)
         encoded = self._framed(encoded)
         answers = columns[self._answer]
@@ -86,8 +86,8 @@ class CompletionEncoder:
             for name in self.columns
         }
         texts, spans = self._texts(shielded, joint=BREAK)
-        bounds = [spans.bounds[start:end].tolist() for start, end in pairwise(spans.offsets)]
-        return patched_with_mask(encoded, rows, self._shielded.encode(texts.to_pylist(), bounds))
+        patch = self._shielded.encode(texts.to_pylist(), spans.rows())
+        return patched_with_mask(encoded, rows, patch)
 
     def _framed(self, encoded: Encoded) -> Encoded:
         """Add the opening and the end token to the rows that do not spell them already."""

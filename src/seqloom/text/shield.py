@@ -10,14 +10,19 @@ is the template's. Those get aliases that only a private encoder knows, and the 
 import json
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tokenizers.models import Unigram
+
 from seqloom.text.encoded import Encoded
 from seqloom.text.encoder import Encoder
-from seqloom.text.spans import Span, Spans, encode_by_offsets
+from seqloom.text.spans import Span, Spans, encode_by_offsets, patched_with_mask
 from seqloom.text.specials import any_of
 
 _ESCAPE = "\U0002a6d6"  # a rare letter: trimming and repr() leave it as it is
@@ -52,10 +57,32 @@ class ShieldedEncoder:
 
     def encode(self, texts: list[str], spans: list[list[Span]]) -> Encoded:
         """Return the ids and the mask of `texts`; `spans` count characters with the breaks in."""
+        return self._encode(texts, spans, self._opened)
+
+    def without_conjured(self, encoded: Encoded, texts: pa.Array, spans: Spans) -> Encoded:
+        """Encode again the rows that have more control ids than spellings. `texts` have no breaks.
+
+        A normalizer can make a spelling that no shield sees, as T5's does of full-width brackets.
+        """
+        if not (controls := self._conjurable):
+            return encoded
+        places = np.flatnonzero(np.isin(encoded.ids, list(controls.values())))
+        made = np.diff(np.searchsorted(places, encoded.offsets))
+        spelled = pc.count_substring_regex(texts, any_of(controls)).to_numpy()
+        if not len(rows := np.flatnonzero(made > spelled)):
+            return encoded
+        patch = self._encode(
+            texts.take(rows).to_pylist(), spans.take(rows).rows(), self._with_aliases
+        )
+        return patched_with_mask(encoded, rows, patch)
+
+    def _encode(
+        self, texts: list[str], spans: list[list[Span]], rewritten: Callable[[str], str]
+    ) -> Encoded:
         plain, moved = [], []
         for text, row in zip(texts, spans, strict=True):
             cuts = [0, *chain.from_iterable(row), len(text)]
-            parts = [self._opened(text[start:end]) for start, end in pairwise(cuts)]
+            parts = [rewritten(text[start:end]) for start, end in pairwise(cuts)]
             bounds = list(accumulate(map(len, parts)))[:-1]
             plain.append("".join(parts))
             moved.append(list(zip(bounds[::2], bounds[1::2], strict=True)))
@@ -66,11 +93,26 @@ class ShieldedEncoder:
     def _alias(self, control: str) -> str:
         return f"\ue000{self._nonce}{self._controls[control]}\ue001"
 
+    def _with_aliases(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self._alias(match[0]), text)
+
     def _opened(self, text: str) -> str:
-        text = self._pattern.sub(lambda match: self._alias(match[0]), text)
+        text = self._with_aliases(text)
         for escape in (_ESCAPE, json.dumps(_ESCAPE)[1:-1]):  # as is, and as ASCII JSON writes it
             text = text.replace(escape + "0", "").replace(escape + "1", escape)
         return text
+
+    @cached_property
+    def _conjurable(self) -> dict[str, int]:
+        """The controls, if the tokenizer looks for any of them in normalized text."""
+        spellings = self._encoder.spellings
+        backend = getattr(self._encoder.tokenizer, "backend_tokenizer", None)
+        if backend is None or backend.normalizer is None:
+            return {}
+        whole = spellings.whole(parse_specials=True)
+        controls = {text: at for text, at in self._controls.items() if at != spellings.unknown}
+        looks = isinstance(backend.model, Unigram) or any(whole[t].normalized for t in controls)
+        return controls if looks else {}
 
     @cached_property
     def _aliased(self) -> Encoder:

@@ -1,6 +1,7 @@
 """Ids with a loss mask, from texts and the spans of characters that count."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,10 @@ class Spans(NamedTuple):
         """Flatten each row's list."""
         flat = [bound for row in rows for span in row for bound in span]
         return cls(np.array(flat, np.int64).reshape(-1, 2), offsets_of(list(map(len, rows))))
+
+    def rows(self) -> list[list[Span]]:
+        """Return each row's list."""
+        return [self.bounds[start:end].tolist() for start, end in pairwise(self.offsets)]
 
     def take(self, rows: NDArray[np.int64]) -> "Spans":
         """Return the spans of `rows`."""
