@@ -243,6 +243,22 @@ def test_a_model_without_bert_pieces_opens_with_its_begin_token(model_file, shar
     assert closing.encode("the class") == [*expected, 2]
 
 
+def test_one_switch_leaves_the_rest_of_the_frame(model_file, shared, tmp_path):
+    later = SentencePieceTokenizer(model_file("llama"))
+    later.save_pretrained(tmp_path)
+    later.add_eos_token = True
+    given = SentencePieceTokenizer(model_file("llama"), add_eos_token=True)
+    for each in later, given, SentencePieceTokenizer.from_pretrained(tmp_path, add_eos_token=True):
+        assert each.encode("the") == [*shared("llama").encode("the"), 2]
+    bert = SentencePieceTokenizer(model_file("bert"), add_eos_token=True)
+    assert bert.encode("the") == shared("bert").encode("the")
+
+
+def test_special_tokens_may_be_added_at_once(model_file):
+    tokenizer = SentencePieceTokenizer(model_file("stock"), additional_special_tokens=["<x>"])
+    assert tokenizer.encode("<x>", add_special_tokens=False) == [700]
+
+
 def test_bert_pieces_are_appended_only_on_request(model_file, shared):
     assert shared("stock").mask_token_id is None
     tokenizer = SentencePieceTokenizer(model_file("stock"), special_tokens="bert")

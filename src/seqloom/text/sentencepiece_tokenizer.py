@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
 from seqloom.checks import one_of
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from seqloom.text.sentencepiece_training import TrainingReport
 
 IGNORED_LABEL = -100
+_FRAME_SWITCHES = ("add_bos_token", "add_eos_token")
 
 
 class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
@@ -67,8 +68,14 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
             self._tokenizer = _saved_engine(saved, model)
         else:
             self._tokenizer = build_engine(model)
-            options = _default_options(model) | options
+            options = _with_defaults(model, options)
+        switches = {name: options.pop(name) for name in _FRAME_SWITCHES if name in options}
         super().__init__(**options)
+        # transformers frames anew from both switches when one is set, and takes both to be off.
+        frame = self._tokenizer.post_processor.process(Encoding()).tokens
+        self._add_bos_token, self._add_eos_token = self.bos_token in frame, self.eos_token in frame
+        for name, value in switches.items():
+            setattr(self, name, value)
 
     @classmethod
     def train(
@@ -127,6 +134,11 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
             return list(super().get_special_tokens_mask(token_ids_0, token_ids_1, True))
         sides = [token_ids_0] if token_ids_1 is None else [token_ids_0, token_ids_1]
         return frame_mask(self._tokenizer.post_processor, list(map(len, sides)))
+
+    def update_post_processor(self) -> None:
+        """Frame text as `add_bos_token` and `add_eos_token` say, unless it is framed as BERT's."""
+        if not is_framed_as_bert(self.special_tokens_map):
+            super().update_post_processor()
 
     def train_new_from_iterator(self, *arguments: Any, **options: Any) -> Self:
         """Refuse, since transformers' trainers make no SentencePiece model."""
@@ -226,14 +238,15 @@ class SentencePieceTokenizer(PreTrainedTokenizerFast):  # type: ignore[misc]
         return {**self.__dict__, "_segmenters": {}}
 
 
-def _default_options(model: Model) -> dict[str, Any]:
+def _with_defaults(model: Model, options: dict[str, Any]) -> dict[str, Any]:
     roles = special_roles(model)
     if end := roles.get("eos_token", roles.get("sep_token")):
         roles.setdefault("pad_token", end)
     extra = [piece for piece in pieces_of(model, Piece.CONTROL) if piece not in roles.values()]
     types = ["token_type_ids"] if is_framed_as_bert(roles) else []
     inputs = ["input_ids", *types, "attention_mask"]
-    return {**roles, "extra_special_tokens": extra, "model_input_names": inputs}
+    extra += options.pop("additional_special_tokens", None) or ()
+    return {**roles, "extra_special_tokens": extra, "model_input_names": inputs, **options}
 
 
 def _saved_engine(file: str, model: Model) -> Tokenizer:
