@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from sentencepiece import SentencePieceProcessor
 from tokenizers import AddedToken
-from transformers import ByT5Tokenizer
+from transformers import BertTokenizer, ByT5Tokenizer
 
 from seqloom import SentencePieceTokenizer, SeqloomError
 from seqloom.text.encoder import Encoder
@@ -65,9 +65,10 @@ def test_literal_text_decodes_to_itself(hub_tokenizer):
 
 def test_t5_spells_its_special_tokens_out(hub_tokenizer):
     tokenizer = hub_tokenizer("google-t5/t5-small")
-    rows = encode(Encoder(tokenizer), "</s>", "<unk>")
+    rows = encode(Encoder(tokenizer), "</s>", "<unk>", full_width("<unk>"))
     assert list(map(tokenizer.convert_ids_to_tokens, rows)) == [
         ["▁", "<unk>", "/", "s", ">"],  # T5 has no piece for "<"
+        ["▁", "<unk>", "unk", ">"],
         ["▁", "<unk>", "unk", ">"],
     ]
 
@@ -101,6 +102,25 @@ def test_a_marker_gives_the_ids_of_its_token_written_in_its_place(name, tokenize
     encoded = encoder.encode(strings(texts))
     assert rows_of(encoded) == tokenizer(written, add_special_tokens=False)["input_ids"]
     assert not encoded.spelled.any()
+
+
+def test_a_marker_leaves_the_piece_that_is_spelled_like_it_alone(hub_tokenizer):
+    gpt2 = hub_tokenizer("openai-community/gpt2")  # its piece "¶" is a byte of "춶"
+    rows = encode(Encoder(gpt2, markers={"¶": gpt2.eos_token}), "춶¶")
+    assert list(map(gpt2.decode, rows)) == ["춶" + gpt2.eos_token]
+
+    bert = hub_tokenizer("google-bert/bert-base-uncased")
+    rows = encode(Encoder(bert, markers={"blank": "[MASK]"}), "Blank blank")
+    assert list(map(bert.convert_ids_to_tokens, rows)) == [["blank", "[MASK]"]]
+
+
+def test_a_vocabulary_with_a_gap_in_its_ids_keeps_its_last_piece():
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "a", "b"]  # as a line given twice
+    tokenizer = BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)})
+    encoder = Encoder(tokenizer, markers={"@@": "[MASK]"})
+    assert encoder.facts.vocab_size == 8
+    for count in (1, 200_000):  # by the reference, and by the word cache
+        assert encoder.encode(strings(["a @@ b"] * count)).ids.tolist() == [6, 4, 7] * count
 
 
 def test_added_tokens_are_known_by_their_spelling_before_normalizing():

@@ -1,7 +1,7 @@
 """The reference route for tokenizers that the `tokenizers` library runs: the ids by definition."""
 
 import os
-import re
+import unicodedata
 import uuid
 from functools import cached_property
 from itertools import pairwise
@@ -12,32 +12,37 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, models
 
-from seqloom.text.encoded import Encoded, from_rows, joined, patched
+from seqloom.text.encoded import Encoded, from_rows, joined
 from seqloom.text.exact_copy import exact_model
-from seqloom.text.specials import Spellings, Whole, any_of
+from seqloom.text.specials import Spellings, Whole
 from seqloom.threads import core_count, map_ahead
 
 # A call takes a hundred times its text's memory, and is turned into arrays during the next.
 _BYTES_A_CALL = 1 << 17
 _IMPORTED_IN = os.getpid()
+_FIRST_WHOLE = 1 << 31  # above any model's ids
 
 
 class Pipeline:
-    """A tokenizer's steps round a model, without its truncation, padding and framing."""
+    """A tokenizer's steps round a model, without its truncation, padding and framing.
+
+    It numbers the spellings `whole` from _FIRST_WHOLE, so they are never taken for the model's own
+    pieces. Left to itself, the library would give one the id of the piece that is spelled alike,
+    or else the size of the vocabulary, which is some piece's id if the vocabulary has gaps.
+    """
 
     def __init__(self, backend: Any, model: Any, whole: dict[str, Whole]) -> None:
-        self.tokenizer = Tokenizer(model)  # shares the model: no copy is made
+        numbering = {text: _FIRST_WHOLE + place for place, text in enumerate(whole)}
+        self.tokenizer = Tokenizer(models.WordLevel(numbering))
         if backend.normalizer is not None:
             self.tokenizer.normalizer = backend.normalizer
         if backend.pre_tokenizer is not None:
             self.tokenizer.pre_tokenizer = backend.pre_tokenizer
         self.tokenizer.add_tokens([_added_token(text, token) for text, token in whole.items()])
-        # A spelling that the model lacks got the next free id, and a marker stands for another.
-        self.own_ids = {text: self.tokenizer.token_to_id(text) for text in whole}
-        moved = {own: whole[text].id for text, own in self.own_ids.items() if own != whole[text].id}
-        self._moved = np.array(sorted(moved.items()), np.uint32).reshape(-1, 2).T
+        self.tokenizer.model = model  # shared: no copy is made
+        self._whole_ids = np.array([token.id for token in whole.values()], np.uint32)
 
     def run(self, texts: list[str], with_offsets: bool = False) -> list[Any]:
         """Return the library's encodings of `texts`."""
@@ -49,10 +54,8 @@ class Pipeline:
 
     def translated(self, encoded: Encoded) -> Encoded:
         """Turn this pipeline's own ids into the tokenizer's, in place."""
-        own, real = self._moved
-        if len(own):
-            places = np.flatnonzero(np.isin(encoded.ids, own))
-            encoded.ids[places] = real[np.searchsorted(own, encoded.ids[places])]
+        places = np.flatnonzero(encoded.ids >= _FIRST_WHOLE)
+        encoded.ids[places] = self._whole_ids[encoded.ids[places] - _FIRST_WHOLE]
         return encoded
 
 
@@ -66,19 +69,12 @@ class FastReference:
         parse_specials: bool,
         also_whole: dict[str, Whole] | None = None,
     ) -> None:
-        self._backend, self._spellings = backend, spellings
+        self._backend, self._unknown = backend, spellings.unknown
         self._whole = spellings.whole(parse_specials) | (also_whole or {})
         self._pipeline = Pipeline(backend, backend.model, self._whole)
-        self._marker = re.compile(any_of(spellings.markers) or "(?!)")
-        self._unknown = -1 if spellings.unknown is None else spellings.unknown
         # The model itself must not make these pieces, as T5's does from the text "</s>".
-        self._barred = {} if parse_specials else dict(spellings.controls)
-        self._barred.update({text: self._pipeline.own_ids[text] for text in spellings.markers})
-        self._barred = {
-            text: index
-            for text, index in self._barred.items()
-            if backend.model.token_to_id(text) == index
-        }
+        literal, model = {} if parse_specials else spellings.controls, backend.model
+        self._barred = {at: text for text, at in literal.items() if model.token_to_id(text) == at}
 
     def encode(self, texts: pa.Array) -> Encoded:
         """Return the ids of `texts`."""
@@ -88,52 +84,40 @@ class FastReference:
 
     def encode_with_offsets(self, texts: list[str]) -> tuple[Encoded, NDArray[np.int64]]:
         """Return the ids of `texts`, and each id's first and end character in its text."""
-        encodings = self._pipeline.run(texts, with_offsets=True)
-        encoded = from_rows([encoding.ids for encoding in encodings])
-        rows = self._trespassing(texts, encoded)
-        encoded = self._pipeline.translated(encoded)
-        if len(rows):
-            again = self._blind.run([texts[row] for row in rows], with_offsets=True)
-            patch = self._blind.translated(from_rows([encoding.ids for encoding in again]))
-            encoded = patched(encoded, rows, patch)
-            for row, encoding in zip(rows, again, strict=True):
-                encodings[row] = encoding
+        encoded, encodings = self._run(texts, with_offsets=True)
         bounds = (bound for encoding in encodings for span in encoding.offsets for bound in span)
         return encoded, np.fromiter(bounds, np.int64, 2 * len(encoded.ids)).reshape(-1, 2)
 
-    def _encode(self, array: pa.Array) -> Encoded:
-        texts = array.to_pylist()
-        encoded = from_rows([encoding.ids for encoding in self._pipeline.run(texts)])
-        rows = self._trespassing(texts, encoded)
-        encoded = self._pipeline.translated(encoded)
-        if not len(rows):
-            return encoded
-        patch = from_rows([encoding.ids for encoding in self._blind.run([texts[r] for r in rows])])
-        return patched(encoded, rows, self._blind.translated(patch))
+    def _encode(self, texts: pa.Array) -> Encoded:
+        return self._run(texts.to_pylist(), with_offsets=False)[0]
 
-    def _trespassing(self, texts: list[str], encoded: Encoded) -> NDArray[np.int64]:
+    def _run(self, texts: list[str], with_offsets: bool) -> tuple[Encoded, list[Any]]:
+        """Return the ids of `texts`, and the library's encodings that they came from."""
+        encodings = self._pipeline.run(texts, with_offsets)
+        encoded = from_rows([encoding.ids for encoding in encodings])
+        if rows := self._trespassing(texts, encoded):
+            again = self._blind.run([texts[row] for row in rows], with_offsets)
+            for row, encoding in zip(rows, again, strict=True):
+                encodings[row] = encoding
+            encoded = from_rows([encoding.ids for encoding in encodings])
+        return self._pipeline.translated(encoded), encodings
+
+    def _trespassing(self, texts: list[str], encoded: Encoded) -> list[int]:
         """Return the rows in which the model made a barred piece."""
-        barred = {index: text for text, index in self._barred.items()}
-        markers = self._spellings.markers
+        others = list(self._barred.keys() - {self._unknown})
+        rows = set(encoded.rows_with(np.isin(encoded.ids, others)).tolist())
         # The unknown id rightly stands for rare characters, so it counts only if it is spelled.
-        unknown = barred.get(self._unknown, "")
-        rare = {self._unknown} if unknown and unknown not in markers else set()
-        suspects = set(encoded.rows_with(np.isin(encoded.ids, list(barred.keys() - rare))).tolist())
-        if rare:
-            suspects.update(row for row, text in enumerate(texts) if unknown in text)
-
-        def trespasses(row: int) -> bool:
-            excused = () if unknown in texts[row] else rare
-            made = sum(at in barred and at not in excused for at in encoded.row(row).tolist())
-            return made > sum(text in self._barred for text in self._marker.findall(texts[row]))
-
-        return np.array([row for row in sorted(suspects) if trespasses(row)], np.int64)
+        if self._unknown in self._barred:
+            spelling = _folded(self._barred[self._unknown])
+            rare = encoded.rows_with(encoded.ids == self._unknown).tolist()
+            rows.update(row for row in rare if spelling in _folded(texts[row]))
+        return sorted(rows)
 
     @cached_property
     def _blind(self) -> Pipeline:
         """The pipeline on a copy of the model in which no text matches a barred piece."""
         model = orjson.loads(self._backend.model.__getstate__())
-        hidden = {text: uuid.uuid4().hex for text in self._barred}
+        hidden = {text: uuid.uuid4().hex for text in self._barred.values()}
         if isinstance(model["vocab"], list):
             model["vocab"] = [(hidden.get(piece, piece), score) for piece, score in model["vocab"]]
         else:
@@ -148,6 +132,10 @@ class FastReference:
                 if hidden.keys().isdisjoint((left, right, left + right.removeprefix(inner)))
             ]
         return Pipeline(self._backend, exact_model(model), self._whole)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).lower()
 
 
 def _added_token(text: str, token: Whole) -> Any:

@@ -68,7 +68,8 @@ class SentenceEncoder:
                 if index is None:
                     raise SeqloomError(
                         f"The frame {frame!r} holds {part!r}, which is not a token of the "
-                        "vocabulary. Put only tokens round the {}, with spaces between them."
+                        "vocabulary. Put only tokens round the {}, as tokenizer.tokenize spells "
+                        "them, with spaces between them."
                     )
                 ids.append(index)
         return ids
