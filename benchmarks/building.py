@@ -4,6 +4,8 @@ import argparse
 import ast
 import csv
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +22,15 @@ from seqloom.text.tokenizer import load_tokenizer
 GPT2 = "openai-community/gpt2"
 SMALL_ROWS = 500
 LIST_BYTES = 8_000_000
+PEER_SCRIPT = """
+import sys, datasets, transformers
+file, folder, name = sys.argv[1:]
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+options = {"add_special_tokens": False, "return_attention_mask": False}
+rows = datasets.Dataset.from_json(file, cache_dir=folder)
+rows = rows.map(lambda b: tokenizer(b["text"], **options), batched=True, remove_columns="text")
+print(rows.cache_files[0]["filename"])
+"""
 SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -59,6 +70,32 @@ def against_datasets(name, file, label, target):
             found["seqloom"], "text", pc.list_flatten(found["datasets from_json + map"])
         ),
         **timing(file),
+    )
+
+
+def in_new_processes(name, file, label):
+    """Time the whole command, with its imports and the loading of the tokenizer."""
+
+    def command():
+        program, path = Path(sys.executable).with_name("seqloom"), new_folder()
+        options = ["--tokenizer", name, "--special-text", "tokens"]
+        subprocess.run([program, "build", file, path, *options], check=True, capture_output=True)
+        return path
+
+    def script():
+        words = [sys.executable, "-c", PEER_SCRIPT, file, new_folder(), name]
+        return subprocess.run(words, check=True, capture_output=True, text=True).stdout.strip()
+
+    def agree(found):
+        path, mapped = found.values()
+        ids = datasets.Dataset.from_file(mapped).data["input_ids"]
+        return holds(sl.Store(path), "text", pc.list_flatten(ids))
+
+    compare(
+        f"{Path(name).name}, {label}, in a new process",
+        {"seqloom build": command, "a script of datasets from_json + map": script},
+        agree=agree,
+        rounds=1,
     )
 
 
@@ -125,7 +162,7 @@ def write_lists(path, lines):
 
 
 def main():
-    parts = ["gpt2", "others", "models", "lists"]
+    parts = ["gpt2", "others", "models", "lists", "command"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument(
@@ -154,6 +191,8 @@ def main():
             if "models" in options.parts:
                 for model in options.models or map(trained_model, ["unigram", "bpe"]):
                     against_sentencepiece(model, file, label)
+            if "command" in options.parts and size == "small":
+                in_new_processes(GPT2, file, label)
         if "lists" in options.parts:
             own = options.sentences
             text = own.read_text("utf-8") if own else "\n".join(corpus_texts())

@@ -52,13 +52,14 @@ def own_ids(tokenizer, texts):
 
 @pytest.mark.parametrize("design", DESIGNS)
 def test_word_cache_gives_the_tokenizers_ids(design, no_gigatoken):
-    tokenizer, texts = small_tokenizer(design), tricky_texts()
+    tokenizer, texts = small_tokenizer(design), [*tricky_texts(), "1e\u0301"]
     tokenizer.add_tokens(
         [
             AddedToken(": =", normalized=False),
             AddedToken("[X]", lstrip=True, rstrip=True, normalized=False),
             AddedToken("covid", normalized=True),
             AddedToken("--", normalized=True),
+            AddedToken("1é", normalized=True),
         ]
     )
     encoder = Encoder(tokenizer, special_text="tokens")
@@ -117,7 +118,10 @@ def test_engines_agree_with_the_reference_on_literal_text_and_markers(design):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     ],
 )
-def test_real_tokenizers_get_their_own_ids(name, hub_tokenizer, prose):
+@pytest.mark.parametrize("has_gigatoken", [True, False])
+def test_real_tokenizers_get_their_own_ids(name, has_gigatoken, hub_tokenizer, prose, request):
+    if not has_gigatoken:
+        request.getfixturevalue("no_gigatoken")
     tokenizer, texts = hub_tokenizer(name), [*tricky_texts(), *prose[:300], "a\u088f's 𐥀's"]
     encoder = Encoder(tokenizer, special_text="tokens")
     assert rows_of(encoder.encode(strings(texts))) == own_ids(tokenizer, texts)

@@ -64,6 +64,11 @@ def test_an_ordinary_piece_takes_no_role_beside_tokens_flagged_special():
     assert (facts.begin, facts.end, facts.unknown) == (None, 3, 2)
 
 
+@pytest.mark.parametrize(("vocab", "size"), [({"a": 0, ":": 9, '"}': 3}, 10), ({}, 0)])
+def test_the_vocabularys_size_counts_its_gaps(vocab, size):
+    assert describe(load_tokenizer(Tokenizer(models.BPE(vocab, [])))).vocab_size == size
+
+
 def test_a_model_file_loads_alone_or_from_its_folder(tmp_path):
     (tmp_path / "my.model").write_bytes(small_model())
     for spec in (tmp_path / "my.model", tmp_path):

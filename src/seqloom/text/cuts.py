@@ -5,6 +5,7 @@ It follows from the tokenizer's steps. For any step not named here, the answer i
 """
 
 import string
+import unicodedata
 from collections.abc import Iterable
 from itertools import dropwhile
 from typing import Any
@@ -32,6 +33,8 @@ _BLANKS = list(b" \n\t\r")
 _VISIBLE = list(range(0x21, 0x7F))
 _ASCII = list(range(0x80))
 _PUNCTUATION = list(string.punctuation.encode())
+_LETTERS = list(string.ascii_letters.encode())
+_DIGITS = list(string.digits.encode())
 _HAN_LEADS = list(range(0xE5, 0xEA))  # U+5000 to U+9FFF
 _MARK_FIRST, _, _MARK_LAST = "▁".encode()
 _WHITESPACE_ENDS = {*range(0x80, 0x8B), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF}  # of non-ASCII whitespace
@@ -90,13 +93,14 @@ def pipeline_cuts(backend: Any, whole: dict[str, Whole]) -> Cuts | None:
                 return None
             inner = [byte for byte in sought.encode() if byte in _PUNCTUATION]
             cuts[inner, :] = cuts[:, inner] = False
+            cuts &= ~_adjacent([unicodedata.normalize("NFD", sought)])
     return cuts & ~_adjacent(whole)
 
 
 def _step_cuts(backend: Any, normalizers: list[Step], splitters: list[Step]) -> Cuts | None:
     changes = {step["type"] for step in normalizers}
     if is_byte_level(list(dropwhile(lambda step: step["type"] == "Digits", splitters))):
-        return _between(_VISIBLE_ENDS, [_SPACE]) if changes <= {"NFC"} else None
+        return _byte_level_cuts(splitters[-1]) if changes <= {"NFC"} else None
     match normalizers, splitters:
         case [], [{"type": "Metaspace", "split": False, "replacement": "▁"}]:
             return _unsplit_cuts(backend)
@@ -108,6 +112,20 @@ def _step_cuts(backend: Any, normalizers: list[Step], splitters: list[Step]) -> 
         return cuts
     tidy = all(step["type"] in _LOCAL or _is_tidying(step) for step in normalizers)
     return _between(_VISIBLE, [_SPACE]) if tidy else None
+
+
+def _byte_level_cuts(byte_level: Step) -> Cuts:
+    """Cut where a match of the word pattern must end."""
+    cuts = _between(_VISIBLE_ENDS, [_SPACE])
+    if byte_level["add_prefix_space"]:  # a part that opens with no space would be given one
+        return cuts
+    cuts |= _between(_LETTERS, [*_DIGITS, *_PUNCTUATION, *_BLANKS])
+    cuts |= _between(_DIGITS, [*_LETTERS, *_PUNCTUATION, *_BLANKS])
+    cuts |= _between(_PUNCTUATION, _DIGITS)
+    if byte_level["use_regex"]:  # GPT-2's pattern joins nothing to punctuation but 's and the like
+        cuts |= _between(set(_PUNCTUATION) - {ord("'")}, _LETTERS)
+        cuts |= _between(_VISIBLE_ENDS, _BLANKS)
+    return cuts
 
 
 def _splitter_cuts(normalizers: list[Step], splitters: list[Step]) -> Cuts | None:

@@ -1,7 +1,7 @@
 """What tasks need to know of a tokenizer, kept in a store's manifest so that they load none."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from seqloom.checks import one_of, whole_number
@@ -40,7 +40,7 @@ class TokenizerFacts:
         """Return the facts as plain JSON values."""
         return {
             name: list(value) if isinstance(value, tuple) else value
-            for name, value in asdict(self).items()
+            for name, value in vars(self).items()
         }
 
     @classmethod

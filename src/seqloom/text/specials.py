@@ -84,7 +84,9 @@ def role_ids(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
 def control_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int]:
     """Return the id of each special token that steers a model, by its spelling."""
     added = tokenizer.added_tokens_decoder
-    named = (token_id(tokenizer, str(token)) for token in tokenizer.all_special_tokens)
+    listed = {token.content: index for index, token in added.items()}
+    names = map(str, tokenizer.all_special_tokens)
+    named = (listed[name] if name in listed else token_id(tokenizer, name) for name in names)
     flagged = (at for at, token in added.items() if token.special and _MARKUP.search(token.content))
     ids = {*role_ids(tokenizer).values(), *flagged, *(at for at in named if at is not None)}
     return {

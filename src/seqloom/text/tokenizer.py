@@ -244,7 +244,10 @@ def _model_identity(tokenizer: "PreTrainedTokenizerBase") -> tuple[bytes, int]:
     model = backend.model.__getstate__()
     if type(backend.model).__name__ == "Unigram":
         return steps + model, backend.get_vocab_size(with_added_tokens=False) - 1
-    # Parsing a list for each merge would take most of a small build's time.
-    unmerged, found, _ = model.partition(b'},"merges":[')
-    vocab = orjson.loads(unmerged + b"}}" if found else model)["vocab"]
-    return steps + model, max(vocab.values(), default=-1)
+    # The library writes the vocabulary in order of id, before any merges. Parsing it all would
+    # take a good part of a small build's time.
+    end = model.find(b'},"merges":[')
+    if end < 0:
+        return steps + model, max(orjson.loads(model)["vocab"].values(), default=-1)
+    last = model[model.rindex(b":", 0, end) + 1 : end]
+    return steps + model, int(last) if last.isdigit() else -1
