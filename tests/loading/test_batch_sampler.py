@@ -115,6 +115,9 @@ def test_every_row_comes_once_within_the_caps(options, world_size):
     "options",
     [
         {"lengths": lognormal(1000), "max_tokens": 8192},
+        {"lengths": [10, 16, 25, 40, 64, 100, 160, 250], "max_tokens": 500},
+        {"lengths": lognormal(12), "max_tokens": 1024},
+        {"groups": np.repeat(np.arange(8), [1, 2, 3, 4] * 2), "batch_size": 8},
         {"lengths": np.arange(1, 1001), "max_tokens": 4096},
         {"lengths": np.arange(100, 300), "max_tokens": 4096, "batch_size": 4},
         {"lengths": lognormal(2000), "groups": np.arange(2000) // 4, "max_tokens": 2**15},

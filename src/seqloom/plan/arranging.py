@@ -70,11 +70,14 @@ class Arranger:
         elif shuffle and not splits and self._has_one_sum():
             self.method = "packed"
 
-    def ordering(self, units: Indices | None = None) -> Callable[[int], Indices]:
-        """Return a function from a key to an order of all units, or of `units` to sort or pack."""
+    def ordering(self, units: Indices | None = None) -> Callable[[int, bool], Indices]:
+        """Return a function that orders all units, or `units` to sort or pack.
+
+        It takes a key, and whether a sorted order may trade neighbours of unlike widths too.
+        """
         if self.method == "plain":
             count = self.unit_count
-            return lambda key: (
+            return lambda key, bold: (
                 permutation(count, key) if self.shuffle else np.arange(count, dtype=np.int32)
             )
 
@@ -86,12 +89,12 @@ class Arranger:
         if units is not None:
             sorted_units = units[sorted_units]
 
-        def order(key: int) -> Indices:
+        def order(key: int, bold: bool) -> Indices:
             shuffled = sorted_units.copy()
             shuffle_runs(shuffled, run_starts, derive_key(key, "ties"), 0)
             if self.method == "packed":
                 return pack(shuffled, run_starts, self.caps.row_length or self.caps.examples, key)
-            _trade_neighbours(shuffled, run_starts, run_widths, key)
+            _trade_neighbours(shuffled, run_starts, run_widths, key, bold)
             return shuffled
 
         return order
@@ -191,11 +194,11 @@ def _small(keys: NDArray[np.integer]) -> NDArray[np.integer]:
 
 @kernel
 def _trade_neighbours(
-    order: Indices, run_starts: Starts, widths: NDArray[np.int64], key: int
+    order: Indices, run_starts: Starts, widths: NDArray[np.int64], key: int, bold: bool
 ) -> None:
     """Swap half of the neighbours of like width, so that batches vary even with no ties."""
     for run in range(1, len(widths)):
         place = run_starts[run]
         alike = 2 * max(widths[run - 1], widths[run]) <= 3 * min(widths[run - 1], widths[run])
-        if alike and philox(key, run, 0)[0] & np.uint64(1):
+        if (alike or bold) and philox(key, run, 0)[0] & np.uint64(1):
             order[place - 1], order[place] = order[place], order[place - 1]

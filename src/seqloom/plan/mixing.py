@@ -145,7 +145,7 @@ class MixPlan:
         segments = self._segments(times[: len(units)])
         orders = [
             self._arranger.ordering(units[first:stop])(
-                derive_key(self._seed, "order", number, first)
+                derive_key(self._seed, "order", number, first), False
             )
             for first, stop in pairwise(segments)
         ]

@@ -1,5 +1,7 @@
 """Plans: the batches of any epoch, always as many."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +17,9 @@ MOST_LISTED_EXAMPLES = 2**31 - 1
 
 _SURVEYED_UNITS = 50_000  # in all, over the arrangements that settle the number of batches
 _TRIES = 24
+_TAME_TRIES = 8  # later ones also put unlike widths together
+# Only an epoch this small may, by chance, have most of the batches of the one before.
+_FEW_BATCHES, _FEW_EXAMPLES = 32, 4096
 
 
 class Plan(Protocol):
@@ -82,6 +87,8 @@ class ArrangedPlan:
     Arrangements differ a little in their number of batches. A survey of a few fixes a number that
     most do not pass. Each epoch takes the first of its tries that does not, and splits its last
     batches to reach it. Where short batches are dropped, all of this is the other way round.
+
+    On small data, an odd epoch also passes over tries that are too like the epochs on either side.
     """
 
     def __init__(self, arranger: Arranger, seed: int, drop_short: bool) -> None:
@@ -91,7 +98,11 @@ class ArrangedPlan:
         self._ordering = arranger.ordering()
         self.bookmarks: dict[int, float] = {}
 
-        tries = min(max(_SURVEYED_UNITS // arranger.unit_count, 2), 8) if arranger.shuffle else 1
+        tries = (
+            min(max(_SURVEYED_UNITS // arranger.unit_count, 2), _TAME_TRIES)
+            if arranger.shuffle
+            else 1
+        )
         counts = [self._arrange(0, attempt).batch_count for attempt in range(1, tries)]
         self._first: ListedEpoch | None = self._arrange(0, 0)
         counts.insert(0, self._first.batch_count)
@@ -105,14 +116,25 @@ class ArrangedPlan:
     def epoch(self, number: int) -> Epoch:
         if not self._arranger.shuffle and self._first is not None:
             return self._first
+        few = self.batch_count <= _FEW_BATCHES and len(self._arranger.widths) <= _FEW_EXAMPLES
+        if few and number % 2:
+            beside = [_make_up(next(self._tries(other))) for other in (number - 1, number + 1)]
+            for epoch in self._tries(number):
+                own = _make_up(epoch)
+                if all(4 * len(own - other) >= len(own) for other in beside):
+                    return epoch
+        return next(self._tries(number))
+
+    def _tries(self, number: int) -> Iterator[ListedEpoch]:
+        """Yield the arrangements that an epoch may take; there is always one."""
         first, self._first = self._first if number == 0 else None, None
         for attempt in range(_TRIES):
-            epoch = self._arrange(number, attempt) if first is None else first
+            epoch, first = first or self._arrange(number, attempt), None
             if reaches(epoch, self.batch_count, self._drop_short):
-                break
-            first = None
-        else:
-            epoch = self._arrange(0, self._sure_try)
+                yield self._finished(epoch, number)
+        yield self._finished(self._arrange(0, self._sure_try), number)
+
+    def _finished(self, epoch: ListedEpoch, number: int) -> ListedEpoch:
         if self._arranger.method == "sorted":
             blocks = self._arranger.blocks(epoch)
             order = permutation(len(blocks) - 1, derive_key(self._seed, "batches", number))
@@ -120,8 +142,13 @@ class ArrangedPlan:
         return epoch.resized(self.batch_count)
 
     def _arrange(self, number: int, attempt: int) -> ListedEpoch:
-        order = self._ordering(derive_key(self._seed, "order", number, attempt))
+        key = derive_key(self._seed, "order", number, attempt)
+        order = self._ordering(key, attempt >= _TAME_TRIES)
         return self._arranger.cut(order, self._drop_short, self._arranger.method == "packed")
+
+
+def _make_up(epoch: ListedEpoch) -> set[frozenset[int]]:
+    return {frozenset(epoch.order[start:stop].tolist()) for start, stop in pairwise(epoch.starts)}
 
 
 def reaches(epoch: ListedEpoch, count: int, drop_short: bool) -> bool:
