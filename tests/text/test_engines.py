@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from seqloom import SentencePieceTokenizer
 from seqloom.text import encoder as encoder_module
 from seqloom.text import gigatoken_engine, word_cache
-from seqloom.text.encoded import Encoded
+from seqloom.text.encoded import Encoded, from_rows
 from seqloom.text.encoder import Encoder
 from seqloom.text.word_engine import WordEngine
 from tests.text.pipelines import (
@@ -184,6 +184,19 @@ def test_caches_start_afresh_and_stay_right(monkeypatch, prose):
             assert rows_of(encoder.encode(block)) == own_ids(tokenizer, block.to_pylist())
             seen.append(getattr(encoder._routes[False].tiers[0].engine, "_tokenizer", None))
     assert len(set(seen)) == 3
+
+
+def test_the_word_cache_asks_for_each_word_once_as_it_grows():
+    asked = []
+
+    def as_numbers(words):
+        asked.extend(words.to_pylist())
+        return from_rows([[int(word)] for word in words.to_pylist()])
+
+    cache = word_cache.WordCache(np.zeros((256, 256), np.bool_), as_numbers)
+    for count in (1, 10, 100, 1000):
+        assert cache.encode(strings(map(str, range(count)))).ids.tolist() == list(range(count))
+    assert asked == list(map(str, range(1000)))
 
 
 @pytest.mark.parametrize("texts", [SCRIPTS, ["a long document. " * 1000]], ids=["rows", "document"])

@@ -50,6 +50,12 @@ def buffers_of(texts: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     return bounds - bounds[0], text
 
 
+def batch_bounds(texts: pa.Array, size: int) -> NDArray[np.int64]:
+    """Return the bounds of batches of about `size` bytes. A longer text opens a batch."""
+    ends = buffers_of(texts)[0][1:]
+    return np.append(np.flatnonzero(np.diff(ends // size, prepend=-1)), len(texts))
+
+
 def from_rows(rows: Sequence[Sequence[int]]) -> Encoded:
     """Flatten lists of ids."""
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer, models
 
-from seqloom.text.encoded import Encoded, from_rows, joined
+from seqloom.text.encoded import Encoded, batch_bounds, from_rows, joined
 from seqloom.text.exact_copy import exact_model
 from seqloom.text.specials import Spellings, Whole
 from seqloom.threads import core_count, map_ahead
@@ -78,7 +77,8 @@ class FastReference:
 
     def encode(self, texts: pa.Array) -> Encoded:
         """Return the ids of `texts`."""
-        if len(calls := _calls(texts)) < 2:
+        bounds = batch_bounds(texts, _BYTES_A_CALL).tolist()
+        if len(calls := [texts[start:end] for start, end in pairwise(bounds)]) < 2:
             return self._encode(texts)
         return joined(list(map_ahead(self._encode, calls, core_count(), core_count())))
 
@@ -146,9 +146,3 @@ def _added_token(text: str, token: Whole) -> Any:
         single_word=token.single_word,
         normalized=token.normalized,
     )
-
-
-def _calls(texts: pa.Array) -> list[pa.Array]:
-    ends = np.cumsum(pc.binary_length(texts).to_numpy())
-    starts = np.flatnonzero(np.diff(ends // _BYTES_A_CALL, prepend=-1)).tolist()
-    return [texts[start:end] for start, end in pairwise([*starts, len(texts)])]

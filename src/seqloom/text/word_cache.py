@@ -27,8 +27,6 @@ class WordCache:
         self, cuts: NDArray[np.bool_], encode_words: Callable[[pa.Array], Encoded]
     ) -> None:
         self._cuts, self._encode_words = cuts, encode_words
-        self._text_ends = np.zeros(_MOST_WORDS + 1, np.int64)
-        self._id_ends = np.zeros(_MOST_WORDS + 1, np.int64)
         self._clear()
 
     def encode(self, texts: pa.Array) -> Encoded:
@@ -44,7 +42,8 @@ class WordCache:
 
     def _clear(self) -> None:
         self._count = 0
-        self._slots = np.zeros(2 * _MOST_WORDS, np.uint32)
+        self._slots = np.zeros(0, np.uint32)
+        self._text_ends, self._id_ends = np.zeros(1, np.int64), np.zeros(1, np.int64)
         self._text, self._ids = np.empty(0, np.uint8), np.empty(0, np.uint32)
 
     def _step(self, text: NDArray[np.uint8], bounds: NDArray[np.int64]) -> Encoded:
@@ -52,7 +51,7 @@ class WordCache:
         if self._count + len(bounds) > _MOST_WORDS or self._text_ends[self._count] > _MOST_BYTES:
             self._clear()
         known = self._count
-        self._text = _with_room(self._text, self._text_ends[known], bounds[-1] - bounds[0])
+        self._make_room(len(bounds), bounds[-1] - bounds[0])
         words = np.empty(len(bounds) - 1, np.uint32)
         count = _number_words(text, bounds, self._slots, self._text, self._text_ends, known, words)
         try:
@@ -65,6 +64,21 @@ class WordCache:
         ids = np.empty(offsets[-1], np.uint32)
         _copy_ids(words, self._id_ends, self._ids, ids)
         return Encoded(ids, offsets)
+
+    def _make_room(self, words: int, text_bytes: int) -> None:
+        """Grow to take so many new words. Clearing a full-sized table would slow a small build."""
+        count = self._count
+        self._text = _with_room(self._text, self._text_ends[count], text_bytes)
+        self._text_ends = ends = _with_room(self._text_ends, count + 1, words)
+        self._id_ends = _with_room(self._id_ends, count + 1, words)
+        if len(self._slots) < 2 * (count + words):
+            slots = np.zeros(2 << (count + words - 1).bit_length(), np.uint32)
+            # Met again in their order, the words get the numbers and places that they have.
+            seen = self._text.view()
+            seen.flags.writeable = False  # as texts are, so that one compiled kernel serves both
+            numbers = np.empty(count, np.uint32)
+            _number_words(seen, ends[: count + 1], slots, self._text, ends, 0, numbers)
+            self._slots = slots
 
     def _learn(self, known: int, count: int) -> None:
         buffers = map(pa.py_buffer, (self._text_ends[known : count + 1], self._text))

@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from seqloom.text.cuts import Cuts, pipeline_cuts, steps_of
-from seqloom.text.encoded import Encoded, offsets_of
+from seqloom.text.encoded import Encoded, batch_bounds, offsets_of
 from seqloom.text.reference import FastReference
 from seqloom.text.specials import Spellings, Whole, holding
 
 # New words go to the reference in runs, parted by a token of their own: a text for each word
 # takes twice as long. Unicode keeps this character for such private use.
 _PARTING, _PARTING_ID = "\ufdd0", 2**32 - 1
-_WORDS_A_RUN = 64
+_BYTES_A_RUN = 1 << 9  # not a count: in text without spaces, a word can be a whole document
 
 
 class WordEngine:
@@ -59,7 +59,7 @@ def word_engine(backend: Any, spellings: Spellings, parse_specials: bool) -> Wor
 
 
 def _encode_in_runs(reference: FastReference, words: pa.Array) -> Encoded:
-    bounds = np.append(np.arange(0, len(words), _WORDS_A_RUN), len(words))
+    bounds = batch_bounds(words, _BYTES_A_RUN)
     ended = pc.binary_replace_slice(words, 2**62, 2**62, _PARTING)
     runs = pc.binary_join(pa.LargeListArray.from_arrays(bounds, ended), pa.scalar("", words.type))
     ids = reference.encode(runs).ids
