@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 import seqloom as sl
 from seqloom.ingest import pieces
+from seqloom.store.layout import RECEIPTS
 
 pieces.PART_BYTES = (10_000, 10_000)  # many shards, so that a kill may fall between any two steps
 ROWS = [list(range(row, row + 1 + row % 50)) for row in range(6000)]
@@ -77,7 +78,7 @@ def main() -> None:
             if spent := run_for(chance.uniform(0, seconds), source, path):
                 seconds = spent  # the kill came too late, and does not count
                 continue
-            state, finished = state_of(path), len(list(path.glob("*/receipts/*")))
+            state, finished = state_of(path), len(list(path.glob(f"*/{RECEIPTS}/*")))
             if state not in ("the new store", "the old store" if replacing else "no store"):
                 raise SystemExit(f"Killed build {number} left {state}.")
             build(source, path)

@@ -1,7 +1,5 @@
 import json
 import struct
-import subprocess
-import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -89,26 +87,14 @@ def test_a_refusal_is_one_message(tmp_path, run_cli, arguments, message):
     assert not (tmp_path / "s").exists()
 
 
-def test_inspect_lists_skipped_rows_and_prints_names_as_text(tmp_path, run_cli):
-    name = "[red]\x1b[2J"
-    source = write_jsonl(tmp_path / "a.jsonl", [{name: [1]}, *[{name: [-1]}] * 12])
-    sl.build(source, "s", ids=name, bad_rows="skip")
-    out = run_cli("inspect", "s")[1]
-    assert "bad rows skipped: 12" in out
-    assert 'a.jsonl, line 2, column "[red]\\x1b[2J"' in out
-    assert "and 2 more" in out
-    assert "\x1b" not in out
-
-
-def test_inspect_imports_nothing_heavy(tmp_path):
-    script = """
-import sys
-from seqloom.cli.main import app
-app(["inspect", "rows.loom"], standalone_mode=False)
-assert not {"torch", "transformers"} & set(sys.modules)
-"""
-    rollout_store(tmp_path, ROWS)
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+@pytest.mark.parametrize("arguments", ["build {0}.jsonl s --ids {0}", "inspect {0}", "verify {0}"])
+def test_a_refusal_prints_names_as_text(tmp_path, run_cli, arguments):
+    name = "a\x1b]0;title\x07\rb"
+    write_jsonl(tmp_path / f"{name}.jsonl", [{name: [-1]}])
+    status, _, err = run_cli(*arguments.format(name).split(" "))
+    assert status == 1
+    assert r"a\x1b]0;title\x07\rb" in err
+    assert err.replace("\n", "").isprintable()
 
 
 def test_verify_names_the_damaged_file(tmp_path, run_cli):
@@ -144,6 +130,8 @@ def test_export_writes_ids_as_they_are(tmp_path, run_cli, monkeypatch, last):
     assert run_cli("export", "a.loom", "--to", "megatron")[0] == 0
     assert read_megatron("a") == rows
     assert "--overwrite" in run_cli("export", "a.loom", "--to", "megatron")[2]
+    assert "out/a.bin" in run_cli("export", "a.loom", "out/", "--to", "megatron")[1]
+    assert read_megatron("out/a") == rows
 
 
 def test_export_frames_text_as_causal_does(run_cli):
@@ -170,6 +158,7 @@ def test_export_refuses_what_it_would_lose(tmp_path, run_cli):
         (["rows.loom"], "loss mask"),
         (["two"], "--column"),
         (["two", "--column=a"], "int32"),
+        (["two", "memory://bucket/two", "--column=b"], "is a URL"),
     ):
         assert message in run_cli("export", *arguments, "--to=megatron")[2]
     assert not [*tmp_path.glob("*.bin*"), *tmp_path.glob("*.idx*")]

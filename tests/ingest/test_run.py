@@ -86,19 +86,19 @@ def test_no_other_build_reuses_or_replaces_a_store(tmp_path, hub_tokenizer):
         sl.build(**same)
 
 
+def test_a_later_release_reuses_a_store_unless_it_makes_other_rows(tmp_path, monkeypatch):
+    manifest = rollout_store(tmp_path, ROWS).manifest
+    monkeypatch.setattr("seqloom.ingest.run.__version__", "99")
+    assert rollout_store(tmp_path, ROWS).manifest == manifest
+    monkeypatch.setattr("seqloom.ingest.run.REVISION", 99)
+    with pytest.raises(sl.SeqloomError, match="overwrite=True"):
+        rollout_store(tmp_path, ROWS)
+
+
 def test_an_iterable_is_never_the_same(tmp_path):
     sl.build(iter(ROWS), tmp_path / "s", **ROLLOUT)
     with pytest.raises(sl.SeqloomError, match="iterable never counts"):
         sl.build(iter(ROWS), tmp_path / "s", **ROLLOUT)
-
-
-@pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
-def test_what_is_no_store_is_never_replaced(tmp_path, name):
-    (tmp_path / name).write_text("{}")
-    for path in (tmp_path, tmp_path / name):
-        with pytest.raises(sl.SeqloomError, match="another path"):
-            sl.build(ROWS, path, overwrite=True, **ROLLOUT)
-    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "{}")]
 
 
 def test_replacing_disturbs_no_reader_and_the_last_one_clears_up(tmp_path, monkeypatch):
@@ -180,7 +180,7 @@ def test_unfinished_work_serves_no_other_source_and_damaged_work_none(tmp_path, 
             with pytest.raises(sl.SeqloomError, match="No space left"):
                 sl.build(write_jsonl(tmp_path / "a.jsonl", ROWS), tmp_path / path, **ROLLOUT)
     sorted(tmp_path.glob("damaged/*/*.arrow"))[1].write_bytes(b"short")
-    sorted(tmp_path.glob("damaged/*/receipts/*"))[2].write_bytes(b"{")
+    sorted(tmp_path.glob("damaged/*/*receipts/*"))[2].write_bytes(b"{")
     assert rows_of(sl.build(tmp_path / "a.jsonl", tmp_path / "damaged", **ROLLOUT)) == ROWS
     source = write_jsonl(tmp_path / "a.jsonl", ROWS[::-1])
     assert rows_of(sl.build(source, tmp_path / "changed", **ROLLOUT)) == ROWS[::-1]

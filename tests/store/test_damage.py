@@ -64,6 +64,18 @@ def test_a_newer_format_is_refused_by_name(path):
         sl.Store(path)
 
 
+def test_keys_that_a_later_release_adds_are_ignored(path):
+    def add_keys(fields):
+        for entry in (fields, fields["facts"], *fields["columns"], *fields["shards"]):
+            entry["later"] = [1]
+        fields["files"][0]["later"] = None
+
+    fingerprint = sl.Store(path).fingerprint
+    rewrite_manifest(path, add_keys)
+    assert rows_of(sl.Store(path)) == ROWS
+    assert sl.Store(path).fingerprint == fingerprint
+
+
 @pytest.mark.parametrize("name", ["../../rows.jsonl", "/absolute", "a/../../b", "..\\b", "C:b", ""])
 def test_a_manifest_names_no_file_outside_its_folder(path, name):
     whole = (path / "manifest.json").read_bytes()
@@ -157,6 +169,12 @@ def test_overwrite_mends_a_damaged_store_of_the_same_build(path):
         store.verify()
         assert rows_of(store) == ROWS
         del store
+
+
+@pytest.mark.parametrize("remains", [b"", bytes(4096), b'{\n  "che'])
+def test_overwrite_mends_a_manifest_that_a_crash_has_emptied(path, remains):
+    (path / "manifest.json").write_bytes(remains)
+    assert rows_of(sl.build(ROWS, path, overwrite=True, **ROLLOUT)) == ROWS
 
 
 def test_what_is_no_store_is_refused(tmp_path):

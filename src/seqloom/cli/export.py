@@ -1,11 +1,13 @@
 """seqloom export"""
 
+import os
 from typing import Annotated
 
 import typer
 
 from seqloom.checks import one_of
 from seqloom.cli import options
+from seqloom.text.printable import printable
 
 
 def export(
@@ -28,11 +30,12 @@ def export(
 
     one_of("--to", to, ("megatron",))
     store = Store(path)
-    prefix = prefix or f"{str(store.path).rpartition('/')[2].removesuffix('.loom')}"
+    if not prefix or prefix.endswith("/") or prefix in (".", ".."):
+        prefix = os.path.join(prefix or "", os.path.basename(str(store.path)).removesuffix(".loom"))
     tokens = write_megatron(store, prefix, column, frame=frame, overwrite=overwrite)
     files = [f"{prefix}.bin", f"{prefix}.idx"]
     if json:
         options.print_json({"files": files, "documents": len(store), "tokens": tokens})
     else:
-        names = options.printable(" and ".join(files))
+        names = printable(" and ".join(files))
         print(f"Wrote {len(store):,} documents of {tokens:,} tokens to {names}.")

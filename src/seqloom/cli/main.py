@@ -12,6 +12,7 @@ from seqloom.cli.peek import peek
 from seqloom.cli.train_tokenizer import train_tokenizer
 from seqloom.cli.verify import verify
 from seqloom.errors import SeqloomError
+from seqloom.text.printable import printable
 
 app = typer.Typer(
     help="Tokenize files into a store, look inside it, and sample from models.",
@@ -34,5 +35,6 @@ def main() -> None:
     try:
         app()
     except (SeqloomError, OSError) as error:
-        print(f"seqloom: {error}", file=sys.stderr)
+        lines = map(printable, f"seqloom: {error}".split("\n"))  # it may quote names and cells
+        print(*lines, sep="\n", file=sys.stderr)
         sys.exit(1)

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from seqloom.text.printable import printable as printable
+
 Format = Annotated[
     str | None,
     typer.Option(
@@ -49,8 +51,3 @@ def reading(
 def print_json(report: object) -> None:
     """Print what `--json` asks for."""
     print(json.dumps(report, indent=2))
-
-
-def printable(text: str) -> str:
-    """Return `text` with its control characters spelled out, so that a terminal obeys none."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,6 +1,7 @@
 """seqloom verify"""
 
 from seqloom.cli import options
+from seqloom.text.printable import printable
 
 
 def verify(path: options.StorePath, json: options.Json = False) -> None:
@@ -14,5 +15,5 @@ def verify(path: options.StorePath, json: options.Json = False) -> None:
     if json:
         options.print_json({"path": str(store.path), "files": len(files), "bytes": size})
     else:
-        place = options.printable(str(store.path))
+        place = printable(str(store.path))
         print(f"{place} is intact: {len(files):,} files, {size / 1e6:,.1f} MB.")

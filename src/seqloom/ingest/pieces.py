@@ -19,12 +19,11 @@ import pyarrow as pa
 from seqloom.ingest.draft import Draft
 from seqloom.ingest.rows import Rows, Tally
 from seqloom.store.folder import Folder
+from seqloom.store.layout import RECEIPTS, SHARD, SKIPPED
 from seqloom.store.manifest import Column, File, checksum
 from seqloom.store.shards import shard_chunks
-from seqloom.store.stored import SKIPPED
 from seqloom.threads import core_count, map_ahead
 
-RECEIPTS = "receipts"
 SHARD_BYTES = 256 << 20
 PART_BYTES = (8 << 20, 512 << 20)
 PARTS = 64
@@ -161,7 +160,7 @@ def write_piece(folder: Folder, data: str, draft: Draft) -> Piece:
 
     batch, files = draft.take_batch(), {}
     if batch is not None:
-        files["shard"] = write(shard_chunks(batch), ".arrow", batch.num_rows)
+        files["shard"] = write(shard_chunks(batch), SHARD, batch.num_rows)
     if draft.skipped:
         # Unlike orjson, json can write the name of a file that is not UTF-8.
         lines = [f"{json.dumps(row)}\n".encode() for row in draft.skipped]

@@ -17,7 +17,6 @@ from seqloom.checks import one_of
 from seqloom.errors import SeqloomError
 from seqloom.ingest.ledger import Ledger
 from seqloom.ingest.pieces import (
-    RECEIPTS,
     SHARD_BYTES,
     Assignment,
     Part,
@@ -30,30 +29,24 @@ from seqloom.ingest.pieces import (
     run_here,
 )
 from seqloom.progress import progress
-from seqloom.store.folder import (
-    BUILD_LOCK,
-    TEMPORARY,
-    Folder,
-    RemoteFolder,
-    Unreachable,
-    folder_at,
-    is_refusal,
-)
-from seqloom.store.manifest import (
-    DATA_FOLDER,
-    MANIFEST,
-    File,
-    Manifest,
-    NewerFormat,
-    checksum,
-    digest_of,
-)
+from seqloom.store.folder import Folder, RemoteFolder, Unreachable, folder_at, is_refusal
+from seqloom.store.layout import BUILD_LOCK, MANIFEST, READERS, RECEIPTS, TEMPORARY, TOKENIZER
+from seqloom.store.manifest import File, Manifest, checksum, digest_of
 from seqloom.store.shards import Shards, read_shard
 from seqloom.store.store import Store, store_of
-from seqloom.store.stored import TOKENIZER
-from seqloom.store.versions import READERS, clear_up, current_manifest, make_current
+from seqloom.store.versions import (
+    clear_up,
+    current_manifest,
+    foreign_entry,
+    make_current,
+    remove_data,
+)
 from seqloom.text.facts import TokenizerFacts
+from seqloom.text.printable import printable
 from seqloom.threads import map_ahead
+
+# Raise it in any release whose builds may give other rows, so that no older store is reused.
+REVISION = 1
 
 Advance = Callable[[int], None]
 Engine = Callable[
@@ -79,8 +72,9 @@ def run(job: Job, path: Any, overwrite: object, engine: Engine = run_here) -> St
     replacing = one_of("overwrite", overwrite, (False, True))
     if path is None:
         return _build_in_memory(job)
-    _build_at(job, folder_at(path), replacing, engine)
-    return Store(path)
+    folder = folder_at(path)  # once, since reading the source may change the working folder
+    _build_at(job, folder, replacing, engine)
+    return Store(folder.place)
 
 
 def _build_in_memory(job: Job) -> Store:
@@ -101,7 +95,8 @@ def _build_in_memory(job: Job) -> Store:
 
 def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> None:
     """See that `folder` holds the job's store, building whatever of it is missing."""
-    identity = job.identity()
+    inputs = job.identity()
+    identity = inputs and digest_of(inputs, REVISION)
     if _is_built(folder, identity, overwrite):  # needs no lock, so a read-only store is found
         with suppress(OSError):
             if BUILD_LOCK in folder.sizes():  # its build may have been killed while clearing up
@@ -125,17 +120,17 @@ def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> None
 def _is_built(folder: Folder, identity: str | None, overwrite: bool) -> bool:
     """Say whether the store is there already; refuse a place that may not be written."""
     try:
-        names = list(folder.sizes())
+        sizes = folder.sizes()
     except NotADirectoryError:
-        raise SeqloomError(f"{folder.place} is a file. Give the store another path.") from None
-    if MANIFEST not in names and all(map(_is_ours, names)):
-        return False
-    if not any(map(DATA_FOLDER.fullmatch, names)) and not _has_manifest(folder):
         raise SeqloomError(
-            f"{folder.place} is a folder that is not a store (it holds {min(names)!r}), and is "
+            f"{folder.place} is a file, or lies under one. Give the store another path."
+        ) from None
+    if (foreign := foreign_entry(folder, sizes)) is not None:
+        raise SeqloomError(
+            f"{folder.place} is a folder that is not a store (it holds {foreign!r}), and is "
             "never replaced. Give the store another path."
         )
-    if MANIFEST not in names:
+    if MANIFEST not in sizes:
         return False
     try:
         same = identity is not None and current_manifest(folder).build == identity
@@ -147,29 +142,16 @@ def _is_built(folder: Folder, identity: str | None, overwrite: bool) -> bool:
         raise
     if not same and not overwrite:
         cause = (
-            "a source that is an iterable never counts as the same"
+            "an iterable never counts as the same source, nor does a URL that shows no version"
             if identity is None
-            else "it was built from another source, tokenizer or options"
+            else "it was built from another source, tokenizer or options, or by a seqloom that "
+            "made other rows of them"
         )
         raise SeqloomError(
             f"{folder.place} already holds a store, and {cause}. Pass overwrite=True to replace "
             "it, or give another path."
         )
     return same
-
-
-def _is_ours(name: str) -> bool:
-    return name == BUILD_LOCK or bool(DATA_FOLDER.fullmatch(name) or TEMPORARY.fullmatch(name))
-
-
-def _has_manifest(folder: Folder) -> bool:
-    try:
-        current_manifest(folder)
-    except NewerFormat:
-        pass
-    except SeqloomError:
-        return False
-    return True
 
 
 def _build(job: Job, folder: Folder, identity: str | None, overwrite: bool, engine: Engine) -> None:
@@ -185,7 +167,7 @@ def _build(job: Job, folder: Folder, identity: str | None, overwrite: bool, engi
             ledger.add(piece)
         with (
             ThreadPoolExecutor(1) as aside,
-            progress(f"Building {Path(folder.place).name}", job.source_bytes) as advance,
+            progress(f"Building {printable(Path(folder.place).name)}", job.source_bytes) as advance,
         ):
             side_files = aside.submit(_write_side_files, folder, data, job.tokenizer)
             parts = ledger.unfinished(job.parts(part_bytes), advance)
@@ -210,7 +192,7 @@ def _abandon(folder: Folder, data: str, resumable: bool) -> None:
     if resumable and (isinstance(folder, RemoteFolder) or folder.sizes(f"{data}/{RECEIPTS}")):
         return
     if data.encode() not in (folder.read(MANIFEST) or b""):
-        folder.remove([data])
+        remove_data(folder, data)
 
 
 def _finished_pieces(folder: Folder, data: str) -> Iterator[Piece]:

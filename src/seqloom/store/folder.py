@@ -1,5 +1,6 @@
 """A folder, on this machine or at an fsspec URL, in which each file appears whole or not at all."""
 
+import glob
 import os
 import re
 import shutil
@@ -11,13 +12,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from seqloom.errors import SeqloomError
+from seqloom.store.layout import BUILD_LOCK
 from seqloom.store.locks import only_writer
 from seqloom.store.manifest import digest_of
 
 Result = TypeVar("Result")
 
-BUILD_LOCK = "build.lock"
-TEMPORARY = re.compile(r".+\.[0-9a-f]{32}\.tmp")
 RETRY_SECONDS = (0.2, 1.0, 3.0, 10.0)
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
 
@@ -50,7 +50,7 @@ class Folder:
         """Return a file's contents, or None if it does not exist."""
         try:
             return Path(self.place, name).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
@@ -74,10 +74,10 @@ class Folder:
                 os.close(descriptor)
 
     def remove(self, names: Sequence[str]) -> None:
-        """Delete files and subfolders, where they exist."""
+        """Delete files and subfolders, where they exist. A link is deleted, and not followed."""
         for name in names:
             path = Path(self.place, name)
-            if path.is_dir():
+            if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path, ignore_errors=True)
             else:
                 path.unlink(missing_ok=True)
@@ -92,6 +92,9 @@ class RemoteFolder(Folder):
         return Path(os.environ.get("SEQLOOM_CACHE") or home).absolute() / digest_of(self.place)
 
     def only_writer(self) -> AbstractContextManager[None]:
+        if self.call(lambda system, path: glob.has_magic(path), ""):
+            # fsspec deletes whatever matches, which may lie in another store.
+            raise SeqloomError(f"{self.place} reads as a pattern. Give a URL with no *, ? or [.")
         return nullcontext()  # object stores have no locks; files are named by their contents
 
     def sizes(self, name: str = "") -> dict[str, int]:
@@ -110,12 +113,22 @@ class RemoteFolder(Folder):
 
     def write(self, name: str, chunks: Iterable[Any]) -> None:
         def upload(system: Any, path: str) -> bool:
-            system.pipe_file(path, contents)
+            try:
+                system.pipe_file(path, contents)
+            except FileNotFoundError:  # SFTP and the like have real folders
+                above = path.removesuffix(f"/{name}").rpartition("/")[0]
+                if not above or not system.isdir(above):  # so that no bucket is ever made
+                    raise
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+                system.pipe_file(path, contents)
             return True
 
         contents = b"".join(chunks)
         if not self.call(upload, name):
-            raise SeqloomError(f"{self.place} cannot be written: its bucket does not exist.")
+            raise SeqloomError(
+                f"{self.place} cannot be written: its bucket does not exist, or the folder above "
+                "it. Make that first."
+            )
 
     def remove(self, names: Sequence[str]) -> None:
         for name in names:
@@ -165,4 +178,6 @@ def folder_at(path: object) -> Folder:
     place = os.fsdecode(path).removeprefix("file://")
     if _URL.match(place):
         return RemoteFolder(place.rstrip("/"))
-    return Folder(os.path.abspath(os.path.expanduser(place)))
+    # In "link/..", only the file system knows where the dots lead.
+    absolute = os.path.realpath if ".." in Path(place).parts else os.path.abspath
+    return Folder(absolute(os.path.expanduser(place)))

@@ -43,6 +43,8 @@ def only_writer(path: Path) -> Iterator[None]:
         try:
             file = path.open("ab")
         except FileNotFoundError:  # the last holder has just removed the empty folder
+            if path.is_symlink():
+                raise
             continue
         if lock(file):
             break
@@ -53,7 +55,8 @@ def only_writer(path: Path) -> Iterator[None]:
                 yield
             finally:
                 with suppress(OSError):
-                    path.unlink()
+                    if not path.stat().st_size:  # else it is someone's own file of that name
+                        path.unlink()
                     if sys.platform != "win32":  # closing would leave it to forked children
                         fcntl.flock(file, fcntl.LOCK_UN)
     finally:

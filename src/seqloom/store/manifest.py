@@ -11,20 +11,20 @@ import xxhash
 
 from seqloom.checks import one_of, optional_number, whole_number
 from seqloom.errors import SeqloomError
+from seqloom.store.layout import DATA_FOLDER
 from seqloom.text.facts import TokenizerFacts
 
-MANIFEST = "manifest.json"
 FORMAT = "seqloom"
 VERSION = 1
 MAX_ID = 2**32 - 1
 MAX_ROW_TOKENS = 2**31 - 1
-DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 TOKEN_KINDS = ("text", "ids", "sentences", "chat", "completion", "episodes")
 
 # No part of a name starts with a dot or a slash, so none leads out of the store.
 _FILE_NAME = re.compile(r"\w[\w .+-]*(/\w[\w .+-]*)*")
 _OPENING = b'{\n  "checksum": "%s",'
 _OPENING_BYTES = len(_OPENING % bytes(32))
+_SIGNATURE = re.compile(rb'"format":\s*"seqloom"')
 
 
 def checksum(chunks: Iterable[Any]) -> str:
@@ -109,8 +109,15 @@ class Manifest:
         return _OPENING % checksum([body]).encode() + body
 
 
-class NewerFormat(SeqloomError):
-    """A store that a later release wrote."""
+def names_the_format(raw: bytes) -> bool:
+    """Say whether these are the bytes of a store's manifest, if damaged or of a later release."""
+    return bool(_SIGNATURE.search(raw))
+
+
+def may_be_manifest(raw: bytes) -> bool:
+    """Say whether damage could have made `raw` of a manifest: it is blank, or opens like one."""
+    opening = _OPENING.partition(b"%")[0]
+    return names_the_format(raw) or opening.startswith(raw.rstrip(b"\0")[: len(opening)])
 
 
 def damaged(place: str, cause: str) -> SeqloomError:
@@ -126,11 +133,15 @@ def decode_manifest(raw: bytes, place: str) -> Manifest:
     try:
         fields = orjson.loads(raw)
     except orjson.JSONDecodeError as error:
-        raise damaged(place, f"it is not JSON ({error})") from None
+        if may_be_manifest(raw):
+            raise damaged(place, f"it is not JSON ({error})") from None
+        fields = None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        raise SeqloomError(f"{place} is not the manifest of a seqloom store.")
+        raise SeqloomError(
+            f"{place} is not the manifest of a seqloom store. Give the path that `build` wrote."
+        )
     if isinstance(version := fields.get("version"), int) and version > VERSION:
-        raise NewerFormat(
+        raise SeqloomError(
             f"{place} has format {version}, which is newer than the format {VERSION} that this "
             "seqloom reads. Upgrade seqloom."
         )
@@ -143,17 +154,22 @@ def decode_manifest(raw: bytes, place: str) -> Manifest:
         raise damaged(place, cause) from None
 
 
+def _known(kind: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the keys that a later release has added to this format."""
+    return {name: value for name, value in fields.items() if name in kind.__dataclass_fields__}
+
+
 def _from_fields(fields: dict[str, Any]) -> Manifest:
     one_of("version", fields["version"], (VERSION,))
     if not DATA_FOLDER.fullmatch(fields["data"]):
         raise SeqloomError(f"{fields['data']!r} is not the name of a folder inside the store.")
-    shards = [File(**shard) for shard in fields["shards"]]
+    shards = [File(**_known(File, shard)) for shard in fields["shards"]]
     if not shards or not all(shard.rows for shard in shards):
         raise SeqloomError("it lists no shard, or one with no rows.")
-    columns = [Column(**column) for column in fields["columns"]]
+    columns = [Column(**_known(Column, column)) for column in fields["columns"]]
     if len({column.name for column in columns}) < len(columns):
         raise SeqloomError("two columns have one name.")
-    facts = TokenizerFacts.from_json(fields["facts"])
+    facts = TokenizerFacts.from_json(_known(TokenizerFacts, fields["facts"]))
     roles = facts.pad, facts.begin, facts.end, facts.mask, facts.unknown
     for id in (*roles, *facts.prefix, *facts.suffix, *facts.special):
         optional_number("A special id", id, 0, MAX_ID)
@@ -166,5 +182,5 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
         build=fields["build"],
         data=fields["data"],
         shards=shards,
-        files=[File(**file) for file in fields["files"]],
+        files=[File(**_known(File, file)) for file in fields["files"]],
     )

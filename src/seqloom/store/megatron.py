@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from seqloom.errors import SeqloomError
 from seqloom.progress import progress
 from seqloom.store.columns import RaggedColumn
-from seqloom.store.folder import Folder
+from seqloom.store.folder import RemoteFolder, folder_at
 from seqloom.store.store import Store
 from seqloom.text.encoded import offsets_of
 from seqloom.threads import map_ahead
@@ -39,8 +39,12 @@ def write_megatron(
             f'Column "{tokens.name}" has a loss mask, which Megatron\'s files cannot hold. Use '
             "store.to_arrow(), or build the rows again as text."
         )
+    if isinstance(folder_at(prefix), RemoteFolder):
+        raise SeqloomError(f"{prefix} is a URL. Export to this machine, and upload the two files.")
     path = Path(prefix).expanduser().absolute()
     for file in (Path(f"{path}.bin"), Path(f"{path}.idx")):
+        if file.is_dir():
+            raise SeqloomError(f"{file} is a folder. Give another prefix.")
         if file.exists() and not overwrite:
             raise SeqloomError(f"{file} exists. Pass --overwrite, or give another prefix.")
 
@@ -48,6 +52,7 @@ def write_megatron(
     begin, end = (facts.prefix, facts.end) if framed else ((), None)
     dtype = "uint16" if tokens.dtype == np.uint16 else "int32"
     lengths: list[NDArray[Any]] = []
+    folder = folder_at(path.parent)
 
     def chunks() -> Iterator[Any]:
         blocks = _blocks(tokens, len(store.manifest.shards))
@@ -58,8 +63,8 @@ def write_megatron(
                 lengths.append(sizes.astype(np.int32))
                 advance(len(sizes))
                 yield ids.astype(tokens.dtype, copy=False).data
+        folder.remove([f"{path.name}.idx"])  # or a stop could leave it beside the new ids
 
-    folder = Folder(str(path.parent))
     folder.write(f"{path.name}.bin", chunks())
     sizes, count = np.concatenate(lengths), len(store)
     offsets = offsets_of(sizes)

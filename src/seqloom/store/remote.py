@@ -8,8 +8,10 @@ import xxhash
 
 from seqloom.progress import progress
 from seqloom.store.folder import Folder, RemoteFolder, Unreachable
-from seqloom.store.manifest import MANIFEST, File, Manifest, damaged
+from seqloom.store.layout import MANIFEST
+from seqloom.store.manifest import File, Manifest, damaged
 from seqloom.store.versions import make_current
+from seqloom.text.printable import printable
 from seqloom.threads import map_ahead
 
 CONNECTIONS = 8
@@ -26,7 +28,8 @@ def local_files(folder: Folder, manifest: Manifest) -> Iterator[None]:
     with cache.only_writer():
         files = [*manifest.shards, *manifest.files]
         missing = [file for file in files if not _is_cached(cache, manifest, file)]
-        with progress(f"Fetching {folder.place}", sum(file.size for file in missing)) as advance:
+        label = f"Fetching {printable(folder.place)}"
+        with progress(label, sum(file.size for file in missing)) as advance:
 
             def fetch(file: File) -> None:
                 _fetch(folder, cache, f"{manifest.data}/{file.name}", file, advance)

@@ -13,32 +13,27 @@ import pyarrow as pa
 from seqloom.errors import SeqloomError
 from seqloom.progress import progress
 from seqloom.store.folder import Folder, RemoteFolder, folder_at
+from seqloom.store.layout import MANIFEST, READERS, RETIRED, SKIPPED, TOKENIZER
 from seqloom.store.locks import lock
-from seqloom.store.manifest import (
-    MANIFEST,
-    File,
-    Manifest,
-    checksum,
-    damaged,
-    decode_manifest,
-)
+from seqloom.store.manifest import File, Manifest, checksum, damaged, decode_manifest
 from seqloom.store.remote import local_files
 from seqloom.store.shards import Shards, read_shard
-from seqloom.store.versions import READERS, RETIRED, current_manifest, release
+from seqloom.store.versions import current_manifest, release
 from seqloom.threads import core_count, map_ahead
 
-TOKENIZER = "tokenizer-"
-SKIPPED = ".skipped.jsonl"
 READ_BYTES = 1 << 20
 
 
 class StoredShards(Shards):
-    """The shards that `manifest` lists in `folder`, or in its local copy."""
+    """The shards that `manifest` lists in `folder`, or in its local copy.
 
-    def __init__(self, manifest: Manifest, folder: Folder) -> None:
+    `home` is that local folder with its links resolved, since they may be pointed elsewhere.
+    """
+
+    def __init__(self, manifest: Manifest, folder: Folder, home: Path) -> None:
         super().__init__(manifest, [None] * len(manifest.shards))
         self.path = folder.place if isinstance(folder, RemoteFolder) else folder.local
-        self._data = folder.local / manifest.data
+        self._data = home / manifest.data
         self._check_sizes()
         lease = (self._data / READERS).open("rb")
         weakref.finalize(self, release, lease, self._data)
@@ -46,7 +41,7 @@ class StoredShards(Shards):
             raise damaged(str(self._data), "it was deleted while it was being opened")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (str(self.path), self.manifest.data, self.fingerprint)
+        return _reopen, (str(self.path), str(self._data), self.fingerprint)
 
     def place(self, shard: int) -> str:
         return str(self._data / self.manifest.shards[shard].name)
@@ -77,8 +72,11 @@ class StoredShards(Shards):
 
     def _check_contents(self, file: File) -> int:
         path = self._data / file.name
-        if file_checksum(path) == file.checksum:
-            return file.size
+        try:
+            if file_checksum(path) == file.checksum:
+                return file.size
+        except FileNotFoundError:
+            raise _gone(str(path)) from None
         if isinstance(self.path, str):
             path.unlink()
             raise SeqloomError(
@@ -109,8 +107,11 @@ class StoredShards(Shards):
     def _batch(self, shard: int) -> pa.RecordBatch:
         if self._batches[shard] is None:
             path = self.place(shard)
-            # The map outlives the descriptor, so thousands of shards hold none open.
-            with pa.memory_map(path) as file:
+            try:
+                file = pa.memory_map(os.fsencode(path))
+            except FileNotFoundError:
+                raise _gone(path) from None
+            with file:  # the map outlives the descriptor, so thousands of shards hold none open
                 try:
                     batch = read_shard(file)
                 except (pa.ArrowException, OSError, ValueError) as error:
@@ -119,6 +120,12 @@ class StoredShards(Shards):
                 raise damaged(path, f"it has {batch.num_rows:,} rows, unlike the manifest")
             self._batches[shard] = batch
         return self._batches[shard]
+
+
+def _gone(path: str) -> SeqloomError:
+    return SeqloomError(
+        f"{path} has been moved or deleted since its store was opened. Open the store again."
+    )
 
 
 def file_checksum(path: Path) -> str:
@@ -135,7 +142,7 @@ def open_shards(path: str | os.PathLike[str]) -> StoredShards:
         manifest = current_manifest(folder)
         try:
             with local_files(folder, manifest):
-                return StoredShards(manifest, folder)
+                return StoredShards(manifest, folder, folder.local.resolve())
         except (SeqloomError, FileNotFoundError):
             if current_manifest(folder).data == manifest.data:  # else it was replaced just now
                 raise
@@ -143,12 +150,12 @@ def open_shards(path: str | os.PathLike[str]) -> StoredShards:
 
 def _reopen(path: str, data: str, fingerprint: str) -> StoredShards:
     """Open the rows that were pickled, also if the store has been replaced since."""
-    folder = folder_at(path)
-    for place in (folder.local / MANIFEST, folder.local / data / RETIRED):
-        with suppress(FileNotFoundError, SeqloomError):
+    home, name = Path(data).parent, Path(data).name
+    for place in (home / MANIFEST, home / name / RETIRED):
+        with suppress(OSError, SeqloomError):
             manifest = decode_manifest(place.read_bytes(), str(place))
-            if manifest.data == data:
-                shards = StoredShards(manifest, folder)
+            if manifest.data == name:
+                shards = StoredShards(manifest, folder_at(path), home)
                 break
     else:
         shards = open_shards(path)

@@ -6,18 +6,23 @@ corpus.loom/
   data-9c…/        replaced, with its manifest as retired.json; the last reader deletes it
 """
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from seqloom.errors import SeqloomError
-from seqloom.store.folder import TEMPORARY, Folder, RemoteFolder
+from seqloom.store.folder import Folder, RemoteFolder
+from seqloom.store.layout import (
+    BUILD_LOCK,
+    DATA_ENTRY,
+    DATA_FOLDER,
+    MANIFEST,
+    READERS,
+    RETIRED,
+    TEMPORARY_MANIFEST,
+)
 from seqloom.store.locks import lock
-from seqloom.store.manifest import DATA_FOLDER, MANIFEST, Manifest, decode_manifest
-
-READERS = "readers.lock"
-RETIRED = "retired.json"
+from seqloom.store.manifest import Manifest, decode_manifest, may_be_manifest, names_the_format
 
 
 def current_manifest(folder: Folder) -> Manifest:
@@ -30,13 +35,28 @@ def current_manifest(folder: Folder) -> Manifest:
         raise SeqloomError(
             f"{folder.place} is a file. A store is the folder `build` made."
         ) from None
-    if any(map(DATA_FOLDER.fullmatch, names)):
+    if any(_is_data_folder(folder, name) for name in names):
         raise SeqloomError(
             f"{folder.place} has no {MANIFEST}: its build has not finished. Run the same build "
             "again to finish it."
         )
     cause = f"it has no {MANIFEST}" if names else "it does not exist or is empty"
     raise SeqloomError(f"{folder.place} is not a store: {cause}. Give the path that `build` wrote.")
+
+
+def foreign_entry(folder: Folder, sizes: dict[str, int]) -> str | None:
+    """Name an entry that shows `folder` to be neither a store nor an unfinished build.
+
+    `sizes` lists the folder. A store may have other files beside it, which are left alone.
+    """
+    raw = folder.read(MANIFEST) if MANIFEST in sizes else None
+    if raw is not None and names_the_format(raw):
+        return None
+    has_data = any(_is_data_folder(folder, name) for name in sizes)
+    if raw is not None:
+        return None if has_data and may_be_manifest(raw) else MANIFEST
+    others = (name for name, size in sizes.items() if name != BUILD_LOCK or size)
+    return None if has_data else min(others, default=None)
 
 
 def make_current(folder: Folder, manifest: Manifest) -> None:
@@ -53,15 +73,26 @@ def make_current(folder: Folder, manifest: Manifest) -> None:
 def clear_up(folder: Folder, manifest: Manifest) -> None:
     """Delete what builds have left beside the current `manifest`, unless it is being read."""
     listed = {file.name.partition("/")[0] for file in (*manifest.shards, *manifest.files)}
-    strays = folder.sizes(manifest.data).keys() - listed
+    strays = filter(DATA_ENTRY.fullmatch, folder.sizes(manifest.data).keys() - listed)
     folder.remove([f"{manifest.data}/{name}" for name in strays])
     names = folder.sizes().keys() - {manifest.data}
-    folder.remove([*filter(TEMPORARY.fullmatch, names)])
-    for name in filter(DATA_FOLDER.fullmatch, names):
-        if isinstance(folder, RemoteFolder):
-            folder.remove([name])
-        else:
-            _remove_unread(folder.local / name)
+    folder.remove([*filter(TEMPORARY_MANIFEST.fullmatch, names)])
+    for name in names:
+        if _is_data_folder(folder, name):
+            remove_data(folder, name)
+
+
+def remove_data(folder: Folder, data: str) -> None:
+    """Delete what builds wrote in a data folder, unless it is being read, and then the folder."""
+    if not isinstance(folder, RemoteFolder):
+        if not _shut_out_readers(folder.local / data):
+            return
+        if (folder.local / data).is_symlink():  # its files may be another store's too
+            folder.remove([data])
+            return
+    names = folder.sizes(data)
+    ours = [f"{data}/{name}" for name in names if DATA_ENTRY.fullmatch(name)]
+    folder.remove([data] if len(ours) == len(names) else ours)
 
 
 def release(lease: BinaryIO, data: Path) -> None:
@@ -69,19 +100,30 @@ def release(lease: BinaryIO, data: Path) -> None:
     lease.close()
     with suppress(OSError, SeqloomError):
         if (data / RETIRED).exists():
-            current = current_manifest(Folder(str(data.parent)))
-            if current.data != data.name:
-                _remove_unread(data)
+            folder = Folder(str(data.parent))
+            if current_manifest(folder).data != data.name:
+                remove_data(folder, data.name)
 
 
-def _remove_unread(data: Path) -> None:
+def _is_data_folder(folder: Folder, name: str) -> bool:
+    """The name is no proof: data-2024010112000000 has it too."""
+    if not DATA_FOLDER.fullmatch(name):
+        return False
+    try:
+        entries = folder.sizes(name)
+    except (NotADirectoryError, PermissionError):
+        return False
+    return not entries or any(map(DATA_ENTRY.fullmatch, entries))
+
+
+def _shut_out_readers(data: Path) -> bool:
+    """Return False if `data` is being read. Otherwise no reader gets its lock from now on."""
     try:
         with (data / READERS).open("r+b") as lease:
             if not lock(lease, wait=False):
-                return
-            (data / READERS).unlink()  # from here on, no reader can get its lock
-    except FileNotFoundError:
-        pass
-    except OSError:
-        return
-    shutil.rmtree(data, ignore_errors=True)
+                return False
+            if not data.is_symlink():
+                (data / READERS).unlink()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True

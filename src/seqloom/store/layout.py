@@ -1,0 +1,23 @@
+"""The names of what builds write. Nothing of another name is ever deleted."""
+
+import re
+
+MANIFEST = "manifest.json"
+BUILD_LOCK = "build.lock"
+DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+
+# In a data folder:
+READERS = "readers.lock"
+RETIRED = "retired.json"
+RECEIPTS = "build-receipts"
+TOKENIZER = "tokenizer-"
+SHARD = ".arrow"
+SKIPPED = ".skipped.jsonl"
+
+_UNFINISHED = r"\.[0-9a-f]{32}\.tmp"
+_NAMED = "|".join(map(re.escape, (READERS, RETIRED, RECEIPTS)))
+_PIECE = rf"\d{{6,}}-\d{{5,}}-[0-9a-f]{{8}}({re.escape(SHARD)}|{re.escape(SKIPPED)})"
+
+TEMPORARY = re.compile(f".+{_UNFINISHED}")
+TEMPORARY_MANIFEST = re.compile(re.escape(MANIFEST) + _UNFINISHED)
+DATA_ENTRY = re.compile(f"({_NAMED}|{_PIECE}|{TOKENIZER}[0-9a-f]{{8}})({_UNFINISHED})?")
