@@ -149,3 +149,10 @@ def test_a_file_that_no_skipping_mends_is_refused(save, content, message):
 def test_rows_that_lie_under_a_key_are_pointed_out(save):
     with pytest.raises(SeqloomError, match='lie under "data"'):
         read(save("a.json", '{"version": 1, "data": [{"text": "a"}]}'), ["text"])
+
+
+@pytest.mark.parametrize("missing", ["null", "NaN"])
+def test_a_kept_key_takes_its_kind_from_a_value_far_down(save, missing):
+    rows = [f'{{"text": "a", "k": {value}}}\n' for value in [*[missing] * 5000, '"x"', 1]]
+    result = read(save("a.jsonl", "".join(rows)), {"text": TEXT, "k": PLAIN})
+    assert (result["k"][-2:], result.bad_lines) == ([None, "x"], [5002])

@@ -78,7 +78,10 @@ def learn_layout(file: File, request: Request) -> Layout | None:
     delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter]))
     rows = samples[delimiter]
     if not rows:
-        raise SeqloomError(f"{file.name}: the header has an unpaired quote. Mend it.")
+        raise SeqloomError(
+            f"{file.name}: each of the first {_SAMPLE_ROWS} lines is blank or has an unpaired "
+            "quote, so none is a header. Mend them."
+        )
     return _with_header(file, head, delimiter, rows[_likely_header(rows) :])
 
 

@@ -24,16 +24,29 @@ _EXAMPLES = {STRING: "", NUMBER: 0, BOOLEAN: True, LIST: [], OBJECT: {}}
 def column_of(found: Found, slot: int, kind: Cells, kept_kind: str | None) -> tuple[Any, Faults]:
     """Return a column for `assemble`. A kept one must hold `kept_kind`, as `kind_of` names it."""
     cells, kinds = gather(found.text, found.spans[slot]), found.kinds[slot]
+    holds_numbers = kind is Cells.PLAIN and kept_kind == kind_of([0])
+    if not holds_numbers and (kinds == NUMBER).any():
+        nan = _is_nan(cells, kinds)
+        cells, kinds = pc.if_else(nan, b"", cells), np.where(nan, NULL, kinds)
     if kind is Cells.OBJECT:
         return _values(cells, kinds)
     if kind is Cells.PLAIN:
         return _kept(cells, kinds, kept_kind)
-    if (kinds == NUMBER).any():  # pandas writes NaN for a missing value
-        cells = pc.if_else(pc.and_(kinds == NUMBER, pc.equal(cells, b"NaN")), b"", cells)
     wrong = rows_where(kinds > NUMBER) if kind is Cells.TEXT else []
     return cells, {
         row: expected(kind, cells[row].as_py().decode(errors="replace")) for row in wrong
     }
+
+
+def filled_rows(found: Found, slot: int) -> list[int]:
+    """Return the rows in which a key has a value."""
+    cells, kinds = gather(found.text, found.spans[slot]), found.kinds[slot]
+    return rows_where((kinds > NULL) & ~_is_nan(cells, kinds))
+
+
+def _is_nan(cells: pa.Array, kinds: Any) -> Any:
+    """pandas writes NaN for a missing value."""
+    return (kinds == NUMBER) & np.asarray(pc.equal(cells, b"NaN"))
 
 
 def _kept(cells: pa.Array, kinds: Any, kept_kind: str | None) -> tuple[pa.Array, Faults]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import chain
 from typing import Any
 
 from seqloom.errors import SeqloomError
@@ -11,7 +12,7 @@ from seqloom.sources.blocks import TOO_DEEP, BadRow, Block
 from seqloom.sources.cells import expected, rows_where
 from seqloom.sources.files import File
 from seqloom.sources.json_cells import ABSENT, BLANK, DEEP, take_cells
-from seqloom.sources.json_columns import column_of
+from seqloom.sources.json_columns import column_of, filled_rows
 from seqloom.sources.json_layout import first_state, json_chunks
 from seqloom.sources.kept import kind_of
 from seqloom.sources.names import has_all, lacks_columns, positions, quoted
@@ -59,7 +60,7 @@ class JsonReader:
         first_fault = None
         with closing(self._chunks(Piece(self._file), _SAMPLE_BYTES)) as chunks:
             for chunk in chunks:
-                for at in rows_where(chunk.rows[:, 1] > chunk.rows[:, 0]):
+                for at in self._rows_with_news(chunk, values):
                     row, cause = _parse(chunk, at)
                     values |= {key: row[key] for key in row if is_missing(values.get(key))}
                     if cause and not first_fault:
@@ -71,6 +72,17 @@ class JsonReader:
         if first_fault and not values:
             raise SeqloomError(f"{first_fault} No row is readable: mend the file, or pass format=.")
         return values
+
+    def _rows_with_news(self, chunk: Chunk, values: dict[str, Any]) -> list[int]:
+        """Return the rows to parse: once each wanted key is known, those that give one a value."""
+        required = self._request.required
+        if not (values and has_all(values, required)):
+            return rows_where(chunk.rows[:, 1] > chunk.rows[:, 0])
+        unfilled = [key for key in values if is_missing(values[key])]
+        keys = [key for key in unfilled if not required or has_all(required, [key])]
+        found = take_cells(chunk.data, chunk.rows, keys)
+        rows = (filled_rows(found, slot)[:1] for slot in range(len(keys)))
+        return sorted(chain.from_iterable(rows))
 
     def _block(self, chunk: Chunk) -> Block:
         keys = list(dict.fromkeys(self._keys.values()))

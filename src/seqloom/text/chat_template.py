@@ -55,7 +55,7 @@ def template_sources(tokenizer: "PreTrainedTokenizerBase", choice: Any) -> tuple
     `choice` is None for the tokenizer's, the name of one of those, a file, or a template's text.
     """
     own = tokenizer.chat_template
-    named = own if isinstance(own, Mapping) else {"default": own} if own else {}
+    named: Mapping[str, str] = own if isinstance(own, Mapping) else {"default": own} if own else {}
     if choice is None and "default" in named:
         return named["default"], named.get("tool_use", named["default"])
     if isinstance(choice, str) and (choice in named or "{{" in choice or "{%" in choice):

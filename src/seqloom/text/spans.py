@@ -41,7 +41,7 @@ class Spans(NamedTuple):
     def take(self, rows: NDArray[np.int64]) -> "Spans":
         """Return the spans of `rows`."""
         found = taken(Encoded(self.bounds.ravel(), 2 * self.offsets), rows)
-        return Spans(found.ids.reshape(-1, 2), found.offsets // 2)
+        return Spans(np.asarray(found.ids, np.int64).reshape(-1, 2), found.offsets // 2)
 
 
 class SpanEncoder:
@@ -59,8 +59,9 @@ class SpanEncoder:
         encoded = self._encoder.encode(texts, parse_specials)
         encoded.loss_mask = mask = np.zeros(len(encoded.ids), np.bool_)
         unspelled = np.zeros(len(texts), np.bool_)
-        arrays = (encoded.ids, encoded.offsets, *self._pieces, *buffers_of(texts), *spans)
-        _mask_by_spelling(*map(_read_only, arrays), mask, unspelled)
+        inputs = (encoded.ids, encoded.offsets, *self._pieces, *buffers_of(texts), *spans)
+        arrays: list[Any] = [*map(_read_only, inputs), mask, unspelled]
+        _mask_by_spelling(*arrays)
         if not len(rows := np.flatnonzero(unspelled)):
             return encoded
         slow = texts.take(rows).to_pylist()
