@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 
 from seqloom.compiled import helper, kernel, prefetch
 from seqloom.plan.caps import Limits, Load, fits, with_example
-from seqloom.plan.orders import Indices, Starts
+from seqloom.plan.orders import AHEAD, Indices, Starts
 
 # What a place in an epoch's order is to the example before it. These are flags.
 MAY_CUT, OPENS_BATCH, INSIDE_UNIT = 1, 2, 4
-
-_AHEAD = 24  # units; the order is random, so their widths are fetched before they are needed
 
 
 @kernel
@@ -48,11 +46,11 @@ def cut(
     """
     load, place = (0, 0, 0), 0
     for index in range(len(order)):
-        if index + 2 * _AHEAD < len(order):
+        if index + 2 * AHEAD < len(order):
             prefetch(
-                unit_starts.ctypes.data + 8 * order[index + 2 * _AHEAD] * (len(unit_starts) > 0)
+                unit_starts.ctypes.data + 8 * order[index + 2 * AHEAD] * (len(unit_starts) > 0)
             )
-            coming = _examples_of(unit_starts, order[index + _AHEAD])[0]
+            coming = _examples_of(unit_starts, order[index + AHEAD])[0]
             prefetch(widths.ctypes.data + widths.strides[0] * coming)
         start, stop = _examples_of(unit_starts, order[index])
         grown = _with_unit(limits, load, widths, start, stop)

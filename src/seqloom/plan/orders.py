@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloom.compiled import helper, kernel
+from seqloom.compiled import helper, kernel, prefetch
 from seqloom.randomness import Word, below, philox
 
 Indices = NDArray[np.int32]
 Starts = NDArray[np.int64]  # where each run of a flat array begins, then where the last ends
+
+AHEAD = 24  # places; in a random order, what lies there is fetched before it is needed
 
 
 def starts_of(lengths: NDArray[np.integer]) -> Starts:
@@ -89,7 +91,10 @@ def total_length(starts: Starts, runs: Indices) -> int:
 @kernel
 def _copy_runs(values: Indices, starts: Starts, runs: Indices, taken: Indices) -> None:
     place = 0
-    for run in runs:
+    for number, run in enumerate(runs):
+        if number + 2 * AHEAD < len(runs):
+            prefetch(starts.ctypes.data + 8 * runs[number + 2 * AHEAD])
+            prefetch(values.ctypes.data + values.itemsize * starts[runs[number + AHEAD]])
         for index in range(starts[run], starts[run + 1]):
             taken[place] = values[index]
             place += 1
