@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # How much text repays each start-up.
 _CACHE_BYTES = 1 << 16
 _RUN_CUTTER_BYTES = 1 << 19
-_NUMBA_BYTES = 1 << 20  # importing Numba, for the cache
+_NUMBA_BYTES = 1 << 20  # starting Numba, for the cache
 _GIGATOKEN_BYTES = 1 << 20
 
 
@@ -110,7 +110,8 @@ class Encoder:
     def _new_route(self, parse_specials: bool) -> Route:
         if self._backend is not None:
             inputs = (self._backend, self.spellings, parse_specials)
-            cache_wait = _CACHE_BYTES if "numba" in sys.modules else _NUMBA_BYTES
+            # Numba loads most of itself, this included, only when a first kernel runs.
+            cache_wait = _CACHE_BYTES if "numba.np.arraymath" in sys.modules else _NUMBA_BYTES
             gigatoken = Tier(partial(gigatoken_engine, *inputs), _GIGATOKEN_BYTES)
             cache = Tier(partial(word_engine, *inputs), cache_wait)
             return Route(FastReference(*inputs), [gigatoken, cache])
