@@ -10,7 +10,7 @@ def modules_after(code):
 
 
 def test_importing_loads_no_library():
-    assert not modules_after("import seqloom.cli.main") & {"numpy", "numba", "pyarrow", "torch"}
+    assert not modules_after("import seqloom.cli.start") & {"numpy", "numba", "pyarrow", "torch"}
 
 
 def test_the_planner_needs_no_torch():
