@@ -34,6 +34,14 @@ def real_number(name: str, value: object, least: float, most: float = math.inf) 
     raise SeqloomError(f"{name} must be a number {bounds}, got {value!r}.")
 
 
+def column_names(name: str, value: object) -> list[str]:
+    """Return None, a column's name or a list of names as a list, or refuse anything else."""
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    if isinstance(names, list | tuple) and all(isinstance(item, str) for item in names):
+        return list(names)
+    raise SeqloomError(f"{name} must be a column's name or a list of names, got {value!r}.")
+
+
 def one_of(name: str, value: object, choices: Sequence[Choice]) -> Choice:
     """Return the choice that equals `value`, or refuse it with the choices listed."""
     for choice in choices:

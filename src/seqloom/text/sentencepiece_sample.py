@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from seqloom.checks import one_of, whole_number
+from seqloom.checks import column_names, one_of, whole_number
 from seqloom.errors import SeqloomError
 from seqloom.progress import progress
 from seqloom.sources.blocks import BadRow, Block, Cells
@@ -33,12 +33,12 @@ class Sample:
 
 def columns_to_read(source: Source, text: Names, sentences: Names, chat: Names) -> dict[str, Cells]:
     """Return the named columns with their kinds; if none is named, the obvious one."""
-    named = {Cells.TEXT: text, Cells.SENTENCES: sentences, Cells.OBJECT: chat}
-    columns = {
-        name: kind
-        for kind, names in named.items()
-        for name in ([names] if isinstance(names, str) else names or ())
+    named = {
+        Cells.TEXT: ("text", text),
+        Cells.SENTENCES: ("sentences", sentences),
+        Cells.OBJECT: ("chat", chat),
     }
+    columns = {name: kind for kind, option in named.items() for name in column_names(*option)}
     if columns:
         return columns
     name = source.obvious_column()
