@@ -54,3 +54,39 @@ def test_other_collators_get_plain_items(store):
     assert batch["input_ids"].equal(torch.tensor([store["ids"][3].tolist()] * 2))
     with pytest.raises(sl.SeqloomError, match=r"dataset\.collate"):
         list(DataLoader(dataset, batch_sampler=dataset.batch_sampler(max_tokens=64, pack=True)))
+
+
+class Wrapper(torch.utils.data.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_wrapper_gets_the_planned_examples_masks_and_weights(workers):
+    store, task = ids_store(random_rows([20, 4, 4, 4])), sl.Masked(max_length=None)
+    options = {"max_tokens": 10, "accumulate": 8}
+    dataset = sl.Dataset(store, task)
+    sampler = dataset.batch_sampler(**options)
+    wrapped = DataLoader(
+        Wrapper(dataset), batch_sampler=sampler, collate_fn=dataset.collate, num_workers=workers
+    )
+    assert list(map(whole, wrapped)) == list(map(whole, sl.Loader(store, task, **options)))
+    indices = next(iter(dataset.batch_sampler(batch_size=4)))
+    with pytest.raises(sl.SeqloomError, match="cut up"):
+        dataset.collate(dataset.__getitems__(indices[:2]))
+
+
+def test_a_mix_is_read_only_through_its_plan(store):
+    mixed = sl.mix([(store, 1), (store.select([0, 1]), 1)])
+    dataset = sl.Dataset(mixed, sl.Causal())
+    with pytest.raises(sl.SeqloomError, match="shares"):
+        next(iter(DataLoader(dataset, batch_size=4, collate_fn=dataset.collate)))
+    planned = DataLoader(
+        dataset, batch_sampler=dataset.batch_sampler(batch_size=4), collate_fn=dataset.collate
+    )
+    assert list(map(whole, planned)) == list(
+        map(whole, sl.Loader(mixed, sl.Causal(), batch_size=4))
+    )

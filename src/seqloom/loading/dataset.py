@@ -18,15 +18,25 @@ from seqloom.plan.arranging import SplitGroups
 from seqloom.plan.schedule import Schedule
 from seqloom.randomness import derive_key
 from seqloom.store.store import Store
-from seqloom.tasks.task import Pack, Setting, Task
+from seqloom.tasks.task import Chosen, Examples, Pack, Setting, Task
 from seqloom.tasks.text import TextExamples
 
 
-class Item(dict[str, torch.Tensor]):
-    """One example's tensors. It knows its example, so that its batch can have `rows`."""
+class PlannedIndex(int):
+    """An index from `Dataset.batch_sampler`. It carries its batch, through workers and wrappers.
 
-    def __init__(self, maker: BatchMaker, example: int) -> None:
-        self.maker, self.example = maker, example
+    The bare number would not do: a budget can split rows into other examples than the dataset's.
+    """
+
+    setting: Setting
+    ticket: Ticket
+
+
+class Item(dict[str, torch.Tensor]):
+    """One example's tensors. It knows where it came from, so that its batch can have `rows`."""
+
+    def __init__(self, maker: BatchMaker, example: int, ticket: Ticket | None) -> None:
+        self.maker, self.example, self.ticket = maker, example, ticket
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -49,34 +59,41 @@ class Dataset(torch.utils.data.Dataset[Item]):
         return len(self._maker.examples)
 
     def __getitem__(self, index: SupportsIndex) -> Item:
-        (item,) = self.__getitems__([operator.index(index)])
+        (item,) = self.__getitems__([index if isinstance(index, int) else operator.index(index)])
         return item
 
     def __getitems__(self, indices: Sequence[int]) -> "Items":
         """Return these items as a sequence that `collate` turns into a batch in one pass."""
-        if isinstance(indices, Planned):
-            return Items(self._maker_for(indices.setting), indices.ticket)
         chosen, count = np.array(indices, np.int64), len(self)
+        if len(chosen) and isinstance(first := indices[0], PlannedIndex):
+            return Items(self._maker_for(first.setting), chosen, first.ticket.key, first.ticket)
+        if isinstance(self.store, Mix):
+            raise SeqloomError(
+                "A mix's shares come from its plan, and plain indices would ignore them. Give the "
+                "DataLoader batch_sampler=dataset.batch_sampler(...)."
+            )
         if not len(chosen) or not -count <= chosen.min() <= chosen.max() < count:
             raise IndexError(f"The dataset has {count:,} examples, and was asked for {indices}.")
         self._reads += 1
         key = derive_key(torch.initial_seed(), "reads", self._reads)  # each worker has its own seed
-        return Items(self._maker, Ticket(chosen % count, key, None, 1, False))
+        return Items(self._maker, chosen % count, key, None)
 
     def collate(self, items: Sequence[Mapping[str, torch.Tensor]]) -> Batch:
-        """Return the batch of these items, padded as the task says."""
+        """Return the batch of these items, padded as the task says.
+
+        Items may have been changed, or gained keys. Copies into other dicts give a batch with
+        tensors alone: no `rows`, `extra` or `loss_weight`.
+        """
         if isinstance(items, Items):
-            return items.maker.make(*items.ticket)
-        batch = Batch()
-        batch.loss_weight = 1.0
-        own = [
-            item.example for item in items if isinstance(item, Item) and item.maker is self._maker
-        ]
-        if len(own) == len(items):  # for its attributes; the tensors are the items' own
-            batch = self._maker.make(np.array(own), 0)
-            batch.clear()
+            return items.batch()
+        batch, maker = Batch(), self._maker
+        own = [item for item in items if isinstance(item, Item)]
+        if len(own) == len(items) and len({item.maker for item in own}) == 1:
+            maker, chosen = own[0].maker, np.array([item.example for item in own])
+            batch = Items(maker, chosen, 0, own[0].ticket).batch()
+            batch.clear()  # its attributes hold, and the tensors are the items' own
         for name in items[0]:
-            batch[name] = self._stacked(name, [item[name] for item in items])
+            batch[name] = _stacked(maker.examples, name, [item[name] for item in items])
         return batch
 
     def batch_sampler(
@@ -102,48 +119,43 @@ class Dataset(torch.utils.data.Dataset[Item]):
             self._maker_for(batching.setting), batching, accumulate, rank, world_size
         )
 
-    def _stacked(self, name: str, values: list[Any]) -> Any:
-        examples = self._maker.examples
-        if not isinstance(examples, TextExamples) or name not in examples.padding:
-            return torch.utils.data.default_collate(values)
-        side, pad = examples.padding[name]
-        longest = max(map(len, values))
-        stacked = np.full((len(values), max(examples.limits[side].width(longest), longest)), pad)
-        for row, value in zip(stacked, values, strict=True):
-            row[: len(value)] = np.asarray(value)
-        return torch.from_numpy(stacked)
-
     def _maker_for(self, setting: Setting) -> BatchMaker:
         if setting not in self._makers:
             self._makers[setting] = BatchMaker(self.store, self.task, setting)
         return self._makers[setting]
 
 
-class Planned(list[int]):
-    """A batch's indices, which carry to a worker all else that it needs to make the batch."""
-
-    setting: Setting
-    ticket: Ticket
-
-
-class PlannedSampler(StoreWalk[Planned]):
+class PlannedSampler(StoreWalk[list[int]]):
     """The batch sampler of a `Dataset`. It has the Loader's epochs, state and stats."""
 
-    def _items(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[Planned]:
+    def _items(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[list[int]]:
         for ticket in self._tickets(schedule, slots, epoch):
-            indices = Planned(ticket.chosen.tolist())
-            indices.setting, indices.ticket = self._maker.setting, ticket
-            yield indices
+            indices = list(map(PlannedIndex, ticket.chosen.tolist()))
+            shared = {"setting": self._maker.setting, "ticket": ticket}
+            for index in indices:
+                index.__dict__ = shared
+            yield [*indices]
 
 
 class Items(Sequence[Item]):
-    """The items of one batch, each made only if it is asked for."""
+    """Examples that are made only if asked for. `ticket` is the batch they were planned in."""
 
-    def __init__(self, maker: BatchMaker, ticket: Ticket) -> None:
-        self.maker, self.ticket = maker, ticket
+    def __init__(self, maker: BatchMaker, chosen: Chosen, key: int, ticket: Ticket | None) -> None:
+        self.maker, self.chosen, self.key, self.ticket = maker, chosen, key, ticket
+
+    def batch(self) -> Batch:
+        """Return their batch, made in one pass."""
+        if self.ticket is None:
+            return self.maker.make(self.chosen, self.key)
+        if self.chosen.tobytes() != self.ticket.chosen.tobytes():
+            raise SeqloomError(
+                "A planned batch was cut up or reordered after the sampler gave it, so its caps "
+                "and weights no longer hold. Pass it as batch_sampler=, and let nothing shard it."
+            )
+        return self.maker.make(*self.ticket)
 
     def __len__(self) -> int:
-        return len(self.ticket.chosen)
+        return len(self.chosen)
 
     def __getitem__(self, index: Any) -> Any:
         return self._items[index]
@@ -151,13 +163,26 @@ class Items(Sequence[Item]):
     @cached_property
     def _items(self) -> list[Item]:
         if self.maker.setting.pack:
-            raise SeqloomError("Only dataset.collate can pack. Pass collate_fn=dataset.collate.")
-        examples, chosen = self.maker.examples, self.ticket.chosen
-        items = [Item(self.maker, example) for example in chosen.tolist()]
-        for name, rows in examples.fill(chosen, self.ticket.key).inputs.items():
+            raise SeqloomError(
+                "Only dataset.collate can pack. Pass collate_fn=dataset.collate, and no wrapper."
+            )
+        examples, chosen = self.maker.examples, self.chosen
+        items = [Item(self.maker, example, self.ticket) for example in chosen.tolist()]
+        for name, rows in examples.fill(chosen, self.key).inputs.items():
             lengths = [None] * len(items)
             if isinstance(examples, TextExamples):
                 lengths = examples.sides[examples.padding[name][0]].lengths[chosen].tolist()
             for item, row, length in zip(items, rows, lengths, strict=True):
                 item[name] = torch.from_numpy(row[:length])
         return items
+
+
+def _stacked(examples: Examples, name: str, values: list[Any]) -> Any:
+    if not isinstance(examples, TextExamples) or name not in examples.padding:
+        return torch.utils.data.default_collate(values)
+    side, pad = examples.padding[name]
+    longest = max(map(len, values))
+    stacked = np.full((len(values), max(examples.limits[side].width(longest), longest)), pad)
+    for row, value in zip(stacked, values, strict=True):
+        row[: len(value)] = np.asarray(value)
+    return torch.from_numpy(stacked)
