@@ -221,3 +221,16 @@ def test_an_iterable_is_read_in_the_callers_thread(tmp_path):
     cursor = sqlite3.connect(":memory:").execute("select 1 union select 2")
     store = sl.build(({"input_ids": list(row)} for row in cursor), tmp_path / "s")
     assert lists(store["input_ids"]) == [[1], [2]]
+
+
+@pytest.mark.parametrize("value", [1, True])
+def test_a_shard_whose_kept_lists_hold_only_nulls_reads_as_nan(tmp_path, monkeypatch, value):
+    small_shards(monkeypatch, 1)
+    store = sl.build({"ids": [[1], [2]], "a": [[value], [None]]}, tmp_path, ids="ids", keep="a")
+    assert len(store.manifest.shards) == 2
+    np.testing.assert_equal(list(store["a"]), [[1], [np.nan]])
+
+
+def test_integers_in_kept_dicts_stay_exact():
+    cells = [{"id": 2**53 + 1}, {"id": None}]
+    assert sl.build({"ids": [[1], [2]], "a": cells}, ids="ids", keep="a")["a"].tolist() == cells

@@ -1,4 +1,8 @@
+import os
 import pickle
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -117,6 +121,37 @@ def test_the_same_frames_are_reused_and_others_refused(tmp_path):
             sl.build_episodes(frames, tmp_path / "s", ends=ends)
 
 
+def test_a_folder_gives_only_its_own_arrays(tmp_path):
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    for name in ("a.npy", ".ipynb_checkpoints/a-checkpoint.npy"):
+        np.save(tmp_path / name, FRAMES)
+    for name in ("._a.npy", "notes.txt"):
+        (tmp_path / name).write_text("no array")
+    assert episodes_of(sl.build_episodes(tmp_path)) == [FRAMES.tolist()]
+
+
+def test_a_file_saved_again_is_the_same_unless_its_frames_differ(tmp_path):
+    for _ in range(2):
+        np.save(tmp_path / "a.npy", FRAMES)
+        sl.build_episodes(tmp_path / "a.npy", tmp_path / "s")
+    np.save(tmp_path / "a.npy", FRAMES + 1)
+    with pytest.raises(sl.SeqloomError, match="overwrite"):
+        sl.build_episodes(tmp_path / "a.npy", tmp_path / "s")
+
+
+def test_a_changed_file_on_a_web_server_is_not_reused(tmp_path):
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.npy"
+        for number in range(2):
+            np.save(tmp_path / "a.npy", FRAMES + number)
+            os.utime(tmp_path / "a.npy", (number * 60, number * 60))
+            store = sl.build_episodes(url, tmp_path / "s", overwrite=True)
+            assert episodes_of(store) == [(FRAMES + number).tolist()]
+        server.shutdown()
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
@@ -134,7 +169,7 @@ def test_the_same_frames_are_reused_and_others_refused(tmp_path):
         (FRAMES, {"ends": "done"}, "one flag a step"),
         (CUT, {"ends": FLAGS}, "cut already"),
         (FRAMES, {"key": "obs"}, "key='obs'"),
-        ("absent.npy", {}, "absent.npy names no"),
+        ("absent.npy", {}, "absent.npy does not exist"),
     ],
 )
 def test_refusals(tmp_path, source, options, message):

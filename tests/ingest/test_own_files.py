@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +94,17 @@ def test_a_relative_path_means_what_it_did_at_the_call(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert rows_of(sl.build(rows(), "link/../s", **ROLLOUT)) == ROWS
     assert (tmp_path / "deep" / "s" / "manifest.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [(Path("memory://bucket/s"), "not a Path"), ("x" * 300, "too long")]
+)
+def test_a_path_that_cannot_be_meant_is_refused(tmp_path, monkeypatch, path, message):
+    monkeypatch.chdir(tmp_path)
+    for use in (sl.Store, lambda path: sl.build(ROWS, path, **ROLLOUT)):
+        with pytest.raises(sl.SeqloomError, match=message):
+            use(path)
+    assert not os.listdir()
 
 
 def test_a_store_that_goes_while_it_is_open_is_named(tmp_path):

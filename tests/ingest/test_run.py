@@ -7,6 +7,8 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -77,7 +79,10 @@ def test_no_other_build_reuses_or_replaces_a_store(tmp_path, hub_tokenizer):
     same = {"source": source, "path": tmp_path / "s", "tokenizer": gpt2, "text": "text"}
     same |= {"chat": "messages", "chat_template": template}
     fingerprint = sl.build(**same).fingerprint
-    for change in ({"source": other}, {"tokenizer": grown}, {"keep": "n"}, {"bad_rows": "skip"}):
+    retemplated = copy.copy(gpt2)
+    retemplated.chat_template = "{{ messages }}"
+    tokenizers = {"tokenizer": grown}, {"tokenizer": retemplated}
+    for change in ({"source": other}, *tokenizers, {"keep": "n"}, {"bad_rows": "skip"}):
         with pytest.raises(sl.SeqloomError, match="overwrite=True"):
             sl.build(**same | change)
     assert sl.build(**same | {"text": ["text"]}).fingerprint == fingerprint
@@ -117,6 +122,23 @@ def test_replacing_disturbs_no_reader_and_the_last_one_clears_up(tmp_path, monke
     }
     with pytest.raises(sl.SeqloomError, match="replaced since"):
         pickle.loads(pickled)
+
+
+def test_a_build_gets_its_own_rows_though_another_is_replacing_them(tmp_path, monkeypatch):
+    path, only_writer = rollout_store(tmp_path, ROWS).path, Folder.only_writer
+    reading, waiting = threading.Event(), threading.Event()
+
+    def slowly():
+        yield ROWS[0]
+        reading.set()
+        assert waiting.wait(30)
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(sl.build, slowly(), path, overwrite=True, **ROLLOUT)
+        assert reading.wait(30)
+        monkeypatch.setattr(Folder, "only_writer", lambda self: waiting.set() or only_writer(self))
+        assert rows_of(sl.build(tmp_path / "rows.jsonl", path, **ROLLOUT)) == ROWS
+    assert rows_of(other.result()) == ROWS[:1]
 
 
 def test_a_failed_replacement_leaves_the_old_store(tmp_path):
@@ -210,8 +232,6 @@ def test_ranks_that_build_at_once_get_one_store(tmp_path, monkeypatch):
 
 
 def test_eight_builders_encode_each_row_once(tmp_path, monkeypatch, encoded):
-    from concurrent.futures import ThreadPoolExecutor
-
     small_shards(monkeypatch)
     source = write_jsonl(tmp_path / "a.jsonl", ROWS)
     with ThreadPoolExecutor(8) as pool:

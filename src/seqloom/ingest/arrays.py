@@ -13,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
+from seqloom.sources.files import File, list_files
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+
+_HASHED_BYTES = 16 << 20
 
 
 class StoredArray:
@@ -71,15 +74,17 @@ def stretches_of(array: NDArray[Any], width: int, counts: Iterator[int]) -> Iter
 class ArrayFile:
     """An .npy or .npz file, at a path or URL. `names` are an .npz's arrays, and None for .npy."""
 
-    def __init__(self, system: Any, path: str, place: str) -> None:
-        self.place = place
-        self._open: Opener = partial(system.open, path, "rb")
-        self._mappable = path if "local" in system.protocol else None
-        with _readable(place), self._open() as file:
-            self.version = str(system.ukey(path))
+    def __init__(self, file: File) -> None:
+        self.place = file.name
+        # Other files are known by their frames, so that saving the same again changes nothing.
+        is_stamped = file.stamp and not (file.is_local and (file.size or 0) <= _HASHED_BYTES)
+        self.version = ascii((file.path, file.size, file.stamp)) if is_stamped else None
+        self._open: Opener = partial(file.system.open, file.path, "rb")
+        self._mappable = file.path if file.is_local else None
+        with _readable(self.place), self._open() as opened:
             self.names: list[str] | None = None
-            if file.read(2) == b"PK":
-                members = zipfile.ZipFile(file).namelist()
+            if opened.read(2) == b"PK":
+                members = zipfile.ZipFile(opened).namelist()
                 self.names = [name[:-4] for name in members if name.endswith(".npy")]
 
     def array(self, name: str | None) -> StoredArray:
@@ -104,19 +109,11 @@ class ArrayFile:
 
 def array_files(pattern: str | os.PathLike[str]) -> list[ArrayFile]:
     """Open the file at a path or URL, or the files of a folder or glob in sorted order."""
-    from fsspec.core import url_to_fs
-
-    place = os.fspath(pattern)
-    with _readable(place):
-        system, path = url_to_fs(place)
-        if system.isfile(path):
-            return [ArrayFile(system, path, place)]
-        folder = system.isdir(path)
-        found = system.find(path) if folder else system.glob(path)
-    paths = sorted(name for name in found if not folder or name.endswith((".npy", ".npz")))
-    if not paths:
-        raise SeqloomError(f"{place} names no .npy or .npz file. Check the path.")
-    return [ArrayFile(system, path, path) for path in paths]
+    files = list_files([pattern], "npy")
+    arrays = [file for file in files if file.path.lower().endswith((".npy", ".npz"))]
+    if not arrays and len(files) > 1:
+        raise SeqloomError(f"{os.fspath(pattern)} names no .npy or .npz file. Check the path.")
+    return [ArrayFile(file) for file in arrays or files]
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -109,6 +109,7 @@ def build(
         # Unsaid, `special_text` is literal, and only adds a question.
         asked = {**vars(request), "special_text": special_text or "literal"}
         asked["chat_template"] = recipe.template
+        asked["own_template"] = getattr(tokenizer, "chat_template", None)  # kept in its copy
         rows = fingerprint()
         return rows and digest_of(rows, options, asked, facts.to_json())
 

@@ -34,7 +34,7 @@ def joined(name: str, chunks: Sequence[pa.Array]) -> pa.Array:
             return array
         values = array.flatten()
         if values.null_count:
-            values = values if pa.types.is_floating(values.type) else values.cast(pa.float64())
+            values = values.cast(with_room_for_nan(kind).value_type)
             values = pa.array(values.to_numpy(zero_copy_only=False))
     lengths = array.value_lengths().fill_null(0).to_numpy()
     return pa.LargeListArray.from_arrays(offsets_of(lengths), values)
@@ -44,6 +44,12 @@ def shared_type(name: str, types: Iterable[pa.DataType]) -> pa.DataType:
     """Return the type that holds every part of a column."""
     with _one_type(name):
         return common_type(types)
+
+
+def with_room_for_nan(kind: pa.DataType) -> pa.DataType:
+    """Return the type of a column of this `kind` that has a null inside a list."""
+    lacks_nan = _is_number_list(kind) and not pa.types.is_floating(kind.value_type)
+    return pa.large_list(pa.float64()) if lacks_nan else kind
 
 
 def check_fits(name: str, array: pa.Array, kind: pa.DataType) -> None:

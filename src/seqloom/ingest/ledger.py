@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from seqloom.errors import SeqloomError
-from seqloom.ingest.kept import check_fits, kept_column, shared_type
+from seqloom.ingest.kept import check_fits, kept_column, shared_type, with_room_for_nan
 from seqloom.ingest.pieces import Assignment, Part, Piece, schema_of
 from seqloom.ingest.rows import COUNTS, Tally
 from seqloom.store.manifest import Column, Manifest
@@ -83,7 +83,10 @@ class Ledger:
         if column.kind != "kept":
             tokens = sum(piece.tokens.get(name, 0) for piece in self.pieces)
             return replace(column, dtype=str(kind.value_type), tokens=tokens)
-        for piece in self.pieces:
-            if piece.schema and types[piece.schema] != kind:
+        filled = [(piece, types[piece.schema]) for piece in self.pieces if piece.schema]
+        if any(own == pa.large_list(pa.null()) and piece.tokens[name] for piece, own in filled):
+            kind = with_room_for_nan(kind)
+        for piece, own in filled:
+            if own != kind:
                 check_fits(name, batch_of(piece).column(name), kind)
         return kept_column(name, kind)

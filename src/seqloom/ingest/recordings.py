@@ -42,7 +42,7 @@ class Recording:
         self.width: int = shape[-1]
         self.tokens = math.prod(shape)
         self._stops = _stops(place, shape[:-1], flags)
-        self._steps = np.diff(self._stops, prepend=0)
+        self._steps = self._stops if len(self._stops) == 1 else np.diff(self._stops, prepend=0)
         if (longest := int(self._steps.max(initial=0)) * self.width) > MAX_ROW_TOKENS:
             raise SeqloomError(
                 f"{place} has an episode of {longest:,} tokens, over the limit of "
@@ -131,7 +131,7 @@ def _from_file(file: ArrayFile, key: str | None, ends: Any) -> Recording:
         flags = [_named_flags(file, os.fspath(name)).whole() for name in entries]
     else:
         flags = _flag_arrays(ends, len(frames.shape) - 1)
-    return Recording(frames.place, frames, flags, f"{file.version} {key}")
+    return Recording(frames.place, frames, flags, f"{file.version} {key}" if file.version else "")
 
 
 def _named_flags(file: ArrayFile, name: str) -> StoredArray:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seqloom.checks import one_of
+from seqloom.checks import column_names, one_of
 from seqloom.errors import SeqloomError
 
 CHAT_COLUMNS = ("messages", "conversations")
@@ -87,24 +87,24 @@ def checked_request(
     bad_rows: object,
 ) -> Request:
     """Return `build`'s options in one spelling, or refuse one of the wrong type."""
-    pair = _names("completion", completion)
+    pair = column_names("completion", completion)
     if completion is not None and len(pair) != 2:
         raise SeqloomError(f'completion must be a pair ("prompt", "answer"), got {completion!r}.')
     if isinstance(sentences, Mapping):
         framed = list(_strings("sentences", sentences, '{"source": "{} </s>"}', str | None).items())
     else:
-        framed = [(name, None) for name in _names("sentences", sentences)]
+        framed = [(name, None) for name in column_names("sentences", sentences)]
     template = os.fspath(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
     return Request(
-        text=_names("text", text),
+        text=column_names("text", text),
         sentences=framed,
         chat=_string("chat", chat),
         chat_template=_string("chat_template", template),
         completion=pair,
         end_token=one_of("end_token", end_token, (True, False)),
-        ids=_names("ids", ids),
+        ids=column_names("ids", ids),
         loss_mask=_string("loss_mask", loss_mask),
-        keep=_names("keep", keep),
+        keep=column_names("keep", keep),
         markers=_strings("markers", markers or {}, '{"<mask>": "<unused0>"}', str),
         special_text=one_of("special_text", special_text, ("literal", "tokens", None)),
         bad_rows=one_of("bad_rows", bad_rows, ("error", "skip")),
@@ -115,13 +115,6 @@ def _string(option: str, value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
     raise SeqloomError(f"{option} must be a string, got {value!r}.")
-
-
-def _names(option: str, value: object) -> list[str]:
-    names = [] if value is None else [value] if isinstance(value, str) else value
-    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-        return list(names)
-    raise SeqloomError(f"{option} must be a column's name or a list of names, got {value!r}.")
 
 
 def _strings(option: str, value: object, example: str, kind: Any) -> dict[str, Any]:

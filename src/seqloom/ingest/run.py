@@ -72,9 +72,7 @@ def run(job: Job, path: Any, overwrite: object, engine: Engine = run_here) -> St
     replacing = one_of("overwrite", overwrite, (False, True))
     if path is None:
         return _build_in_memory(job)
-    folder = folder_at(path)  # once, since reading the source may change the working folder
-    _build_at(job, folder, replacing, engine)
-    return Store(folder.place)
+    return _build_at(job, folder_at(path), replacing, engine)
 
 
 def _build_in_memory(job: Job) -> Store:
@@ -93,28 +91,39 @@ def _build_in_memory(job: Job) -> Store:
     return store_of(Shards(manifest, filled, job.tokenizer, skipped))
 
 
-def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> None:
-    """See that `folder` holds the job's store, building whatever of it is missing."""
+def _build_at(job: Job, folder: Folder, overwrite: bool, engine: Engine) -> Store:
+    """Return the job's store in `folder`, building whatever of it is missing."""
     inputs = job.identity()
     identity = inputs and digest_of(inputs, REVISION)
-    if _is_built(folder, identity, overwrite):  # needs no lock, so a read-only store is found
-        with suppress(OSError):
-            if BUILD_LOCK in folder.sizes():  # its build may have been killed while clearing up
-                with folder.only_writer():
-                    clear_up(folder, current_manifest(folder))
-        return
     try:
+        if (store := _found(folder, identity, overwrite)) is not None:
+            return store
         with folder.only_writer():
             if not _is_built(folder, identity, overwrite):
                 _build(job, folder, identity, overwrite, engine)
+            return Store(folder.place)  # before another build can replace it
     except OSError as error:
         if isinstance(error, FileNotFoundError) and _is_built(folder, identity, overwrite):
-            return  # where there are no locks, another build finished and cleared up
+            return Store(folder.place)  # with no locks, another build finished and cleared up
         resumes = "" if identity is None else ", which goes on from the shards that are finished"
         raise Unreachable(
             f"The build of {folder.place} stopped: {error}. Mend that and run the same build "
             f"again{resumes}."
         ) from error
+
+
+def _found(folder: Folder, identity: str | None, overwrite: bool) -> Store | None:
+    """Return the store if it is there already. This needs no lock, so it may be read-only."""
+    if not _is_built(folder, identity, overwrite):
+        return None
+    store = Store(folder.place)
+    if store.manifest.build != identity:  # it was replaced just now
+        return None
+    with suppress(OSError):
+        if BUILD_LOCK in folder.sizes():  # its build may have been killed while clearing up
+            with folder.only_writer():
+                clear_up(folder, current_manifest(folder))
+    return store
 
 
 def _is_built(folder: Folder, identity: str | None, overwrite: bool) -> bool:

@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 
 RETRY_SECONDS = (0.2, 1.0, 3.0, 10.0)
 _URL = re.compile(r"[A-Za-z][\w+.-]+(://|::)")
+_FOLDED_URL = re.compile(r"[a-z][a-z0-9+]+:/")  # what pathlib makes of "s3://"
 
 
 class Folder:
@@ -178,6 +179,8 @@ def folder_at(path: object) -> Folder:
     place = os.fsdecode(path).removeprefix("file://")
     if _URL.match(place):
         return RemoteFolder(place.rstrip("/"))
+    if _FOLDED_URL.match(place):
+        raise SeqloomError(f"{place} is a URL that has lost a slash. Give it as a str, not a Path.")
     # In "link/..", only the file system knows where the dots lead.
     absolute = os.path.realpath if ".." in Path(place).parts else os.path.abspath
     return Folder(absolute(os.path.expanduser(place)))

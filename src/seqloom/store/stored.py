@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from seqloom.errors import SeqloomError
 from seqloom.progress import progress
-from seqloom.store.folder import Folder, RemoteFolder, folder_at
+from seqloom.store.folder import Folder, RemoteFolder, Unreachable, folder_at
 from seqloom.store.layout import MANIFEST, READERS, RETIRED, SKIPPED, TOKENIZER
 from seqloom.store.locks import lock
 from seqloom.store.manifest import File, Manifest, checksum, damaged, decode_manifest
@@ -138,6 +138,13 @@ def file_checksum(path: Path) -> str:
 def open_shards(path: str | os.PathLike[str]) -> StoredShards:
     """Open the store at a path or URL. A remote one is fetched first."""
     folder = folder_at(path)
+    try:
+        return _open_current(folder)
+    except OSError as error:
+        raise Unreachable(f"{folder.place} cannot be opened: {error}. Mend that first.") from error
+
+
+def _open_current(folder: Folder) -> StoredShards:
     while True:
         manifest = current_manifest(folder)
         try:

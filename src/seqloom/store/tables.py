@@ -41,9 +41,11 @@ def arrow_column(
 
 def as_numpy(values: pa.ChunkedArray) -> NDArray[Any]:
     """Return a read-only array. Among numbers a null is NaN, unless floats would round them."""
-    array: NDArray[Any] = values.to_numpy()
-    if pa.types.is_integer(values.type) and values.null_count and (abs(array) >= 2**53).any():
-        array = np.array(values.to_pylist(), dtype=object)
+    # Inside a struct, Arrow would turn integers to floats wherever one is null.
+    array: NDArray[Any] | None = None if pa.types.is_nested(values.type) else values.to_numpy()
+    may_be_rounded = pa.types.is_integer(values.type) and values.null_count
+    if array is None or (may_be_rounded and (abs(array) >= 2**53).any()):
+        array = np.fromiter(values.to_pylist(), object, len(values))
     array.flags.writeable = False
     return array
 

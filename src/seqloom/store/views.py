@@ -14,7 +14,10 @@ def chosen_rows(rows: Any, count: int) -> NDArray[np.int64]:
     """Return indices, a slice or a boolean mask over `count` rows as a new array of indices."""
     if isinstance(rows, slice):
         return np.arange(*rows.indices(count), dtype=np.int64)
-    chosen = np.asarray(rows)
+    try:
+        chosen = np.asarray(rows)
+    except ValueError:  # lists of unequal length
+        chosen = np.asarray(rows, object)
     if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "biu"):
         raise SeqloomError(
             "select takes a flat list of row indices or a boolean mask, got an array of "
