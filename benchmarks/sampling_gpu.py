@@ -21,6 +21,7 @@ TEMPERATURE, HISTORY = 0.8, 256
 SETTINGS = {
     "top-k + top-p": {"top_k": 50, "top_p": 0.9},
     "top-p": {"top_p": 0.9},
+    "wide top-p": {"top_p": 0.999},
     "with a penalty": {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
 }
 
@@ -72,19 +73,36 @@ def flashinfer_chain(options, history):
     return draw
 
 
-def check(options, logits, history, probabilities):
-    """Hold the kernels to transformers' distribution, and their draws to the CPU's running mass."""
+def check(options, logits, history):
+    """Hold the kernels to transformers' distribution, and their draws to its running mass."""
     sampler, u = sl.Sampler(TEMPERATURE, **options), torch.linspace(0.01, 0.99, len(logits))
-    ours = sampler.filter(logits, history=history).softmax(-1)
+    ours = sampler.filter(logits, history=history).double().softmax(-1)
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(options.get("repetition_penalty", 1.0))
+    penalised = penalise(history, logits.double()).float()  # rounded, it may tie with another
     nudges = torch.arange(logits.shape[1], device=logits.device, dtype=torch.float64) * 1e-13
-    untied = logits.double() - nudges  # so that transformers prefers the lower id too
-    apart = (ours - probabilities(untied, torch.float64)).abs().sum(1).max()
-    tokens = sampler(logits, history=history, uniform=u).cpu()[:, None]
-    on_cpu = sampler.filter(logits.cpu().float().numpy(), history=history)
-    shares = torch.from_numpy(on_cpu).double().softmax(-1)
-    ends, own = shares.cumsum(1).gather(1, tokens)[:, 0], shares.gather(1, tokens)[:, 0]
-    if apart > 1e-3 or ((u < ends - own - 1e-4) | (u > ends + 1e-4)).any():
+    untied = penalised - nudges  # so that transformers prefers the lower id too
+    distances = []
+    for rounding in (-1e-5, 1e-5):  # among many rows, some nucleus ends right at top_p
+        cuts = {**options, "top_p": options["top_p"] + rounding, "repetition_penalty": None}
+        theirs = transformers_probabilities(cuts, history)(untied, torch.float64)
+        distances.append((ours - theirs).abs().sum(1))
+    tokens = sampler(logits, history=history, uniform=u)[:, None]
+    ends, own = (shares.gather(1, tokens)[:, 0].cpu() for shares in (ours.cumsum(1), ours))
+    drawn_right = (own > 0) & (ends - own - 1e-5 <= u) & (u <= ends + 1e-5)
+    if not ((torch.minimum(*distances) < 1e-4).all() and drawn_right.all()):
         raise SystemExit(f"{options}: the results differ, so nothing was timed.")
+
+
+def microseconds(run):
+    return do_bench(run, warmup=10, rep=40, return_mode="median") * 1e3
+
+
+def peer_cell(name, run, our_time):
+    try:
+        time = microseconds(run)
+    except Exception as error:  # two peers build their kernels now, with tools that may be missing
+        return f"{name} failed ({error!r:.80})"
+    return f"{name} {time:,.1f} ({time / our_time:.1f}x)"
 
 
 def in_a_graph(run):
@@ -95,10 +113,10 @@ def in_a_graph(run):
 
 
 def contenders(options, logits, compile_chain):
-    """Check a setting, and return its calls by name."""
+    """Check a setting. Return our calls by name, and then the peers'."""
     history = logits.topk(2 * HISTORY).indices[:, ::2].contiguous()
     probabilities = transformers_probabilities(options, history)
-    check(options, logits, history, probabilities)
+    check(options, logits, history)
     sampler = sl.Sampler(TEMPERATURE, **options, window=HISTORY, seed=0)
     sampler.reset(history)
 
@@ -107,10 +125,12 @@ def contenders(options, logits, compile_chain):
 
     torch.compiler.reset()
     compiled, flashinfer = torch.compile(chain, dynamic=False), flashinfer_chain(options, history)
-    return {
+    ours = {
         "seqloom": lambda: sampler(logits),
         "in a graph": in_a_graph(lambda: sampler(logits)),
         "one read": lambda: logits.amax(),
+    }
+    return ours, {
         "transformers": lambda: chain(logits),
         "compiled": (lambda: compiled(logits)) if compile_chain else None,
         "FlashInfer": (lambda: flashinfer(logits)) if flashinfer else None,
@@ -122,7 +142,13 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 128, 512])
     parser.add_argument("--vocab", type=int, nargs="+", default=[32_000, 128_256, 262_144])
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile's wait")
+    parser.add_argument(
+        "--compile",
+        choices=["none", "target", "all"],
+        default="target",
+        help="where to time torch.compile, which takes long for each shape (default: %(default)s, "
+        "which is 128 rows of 128,256 in bfloat16)",
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device.")
@@ -132,16 +158,11 @@ def main():
     grid = itertools.product(SETTINGS, arguments.dtype, arguments.vocab, arguments.rows)
     for setting, dtype, vocab, rows in grid:
         logits = zipf_logits(rows, vocab, getattr(torch, dtype), "cuda")
-        runs = contenders(SETTINGS[setting], logits, not arguments.no_compile)
-        times = {
-            name: do_bench(run, warmup=10, rep=40, return_mode="median") * 1e3
-            for name, run in runs.items()
-            if run
-        }
-        cells = [
-            f"{name} {time:,.1f}" + (f" ({time / times['seqloom']:.1f}x)" if place > 2 else "")
-            for place, (name, time) in enumerate(times.items())
-        ]
+        chosen = "target" if (rows, vocab, dtype) == (128, 128_256, "bfloat16") else "all"
+        ours, peers = contenders(SETTINGS[setting], logits, arguments.compile in ("all", chosen))
+        times = {name: microseconds(run) for name, run in ours.items()}
+        cells = [f"{name} {time:,.1f}" for name, time in times.items()]
+        cells += [peer_cell(name, run, times["seqloom"]) for name, run in peers.items() if run]
         print(f"{setting:15}{dtype:9}{rows:4} x {vocab:<8,}", " | ".join(cells), flush=True)
 
 

@@ -87,6 +87,11 @@ def test_other_processors_come_first_and_sequences_differ(model):
     assert len({tuple(row) for row in result.tolist()}) == 3
 
 
+def test_a_given_config_may_ask_for_several_sequences(model):
+    config = transformers.GenerationConfig(do_sample=True, num_return_sequences=3, **LENGTH)
+    assert len(generate(model, PROMPT, sampler(), generation_config=config)) == 3
+
+
 def test_an_encoder_decoder_model():
     config = transformers.T5Config(
         vocab_size=20, d_model=8, d_ff=8, d_kv=4, num_layers=1, decoder_start_token_id=0

@@ -9,6 +9,8 @@ import torch
 
 import seqloom as sl
 
+THOROUGH = bool(os.environ.get("SEQLOOM_THOROUGH"))
+
 
 class Host:
     """Where a test's logits go, how much testing that place affords, and how a row fails there."""
@@ -29,6 +31,7 @@ class Host:
 
 class Cuda(Host):
     name, dtypes = "cuda", Host.dtypes[:3]
+    examples = Host.examples if THOROUGH else 30  # nearly each compiles variants of its own
 
     def put(self, values):
         return torch.as_tensor(super().put(values), device=self.name)
@@ -43,7 +46,7 @@ class Interpreter(Cuda):
     """The CUDA kernels on CPU tensors. SEQLOOM_THOROUGH=1 gives it minutes in place of seconds."""
 
     name = "cpu"
-    if not os.environ.get("SEQLOOM_THOROUGH"):
+    if not THOROUGH:
         most_steps, examples, large_vocabs = 4, 20, ()
 
 

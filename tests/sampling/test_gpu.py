@@ -40,7 +40,7 @@ def compiled_for_sm_90(monkeypatch):
 
 def test_every_kernel_compiles_for_sm_90(compiled_for_sm_90):
     logits = torch.zeros(2, 128_256, dtype=torch.bfloat16)
-    sl.Sampler(**OPTIONS, bias={1: 2}).draw(logits, 3, allowed=np.ones(4008, np.int32))
+    sl.Sampler(top_p=0.9, bias={1: 2}).draw(logits, 3, allowed=np.ones(4008, np.int32))
     # Triton makes a constant of each argument that is 1.
     sl.Sampler(**OPTIONS).filter(torch.zeros(1, 1), history=[0], allowed=[True])
     assert set(compiled_for_sm_90) == {"patch", "scan", "finish", "score"}
@@ -61,6 +61,18 @@ def test_the_size_of_a_scan_changes_nothing(gpu, monkeypatch):
     expected = sl.Sampler(seed=0).draw(logits)
     monkeypatch.setattr("seqloom.sampling.gpu.launch.MANY_GROUPS", 1)
     assert all(map(torch.equal, sl.Sampler(seed=0).draw(logits), expected))
+
+
+@pytest.mark.parametrize("cuts", [{"top_p": 0.9}, {"top_k": 1700, "top_p": 0.95}])
+def test_the_size_of_a_tile_changes_nothing(gpu, monkeypatch, cuts):
+    from seqloom.sampling.gpu.launch import LONG_LISTS
+
+    logits = gpu.put(noise(1, 2500).div(9).bfloat16())
+    expected = sl.Sampler(**cuts).filter(logits.cpu().float().numpy()) > -np.inf
+    for small_k in (0, np.inf):  # with lists that shrink over several turns, and that do not
+        monkeypatch.setattr("seqloom.sampling.gpu.launch.SMALL_K", small_k)
+        monkeypatch.setitem(LONG_LISTS, "tile", 1024)
+        assert np.array_equal(gpu.get(sl.Sampler(**cuts).filter(logits)) > -np.inf, expected)
 
 
 def test_a_failed_row_does_not_advance(gpu):
@@ -111,9 +123,7 @@ def test_a_graph_replays_as_calls_do_even_after_a_reseed():
     expected = [sampler(logits).tolist() for _ in range(9)]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         tokens = sampler(logits)
-    sampler.reseed(
-        0,
-    )
+    sampler.reseed(0)
     for step in expected:
         graph.replay()
         assert tokens.tolist() == step

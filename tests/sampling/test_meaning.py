@@ -136,6 +136,17 @@ def test_penalties(device, options, expected):
     assert device.get(result) == pytest.approx(np.subtract(expected, max(expected)))
 
 
+def test_penalties_that_overflow_both_ways_make_no_nan(device):
+    sampler = sl.Sampler(repetition_penalty=1e308, frequency_penalty=-1e308)
+    assert sampler(device.put([0, -5, 0]), history=[1, 1]) == 1
+
+
+def test_arguments_in_the_other_byte_order(device):
+    history, allowed = (np.array([n], np.dtype(np.int32).newbyteorder()) for n in (3, 0b1110))
+    sampler = sl.Sampler(0, presence_penalty=9)
+    assert sampler(device.put([5, 1, 2, 3]), history=history, allowed=allowed) == 2
+
+
 def test_both_log_probabilities(device):
     drawn = sl.Sampler(top_k=2).draw(device.put(np.log([0.5, 0.2, 0.3])), top=4, uniform=0.1)
     assert drawn[:3] == pytest.approx((0, np.log(0.625), np.log(0.5)))

@@ -224,6 +224,15 @@ def test_a_call_is_never_taken_for_a_repeat_of_the_last():
         biased(logits * np.nan)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_the_layout_of_an_array_changes_nothing(dtype):
+    logits = NOISE.astype(dtype)
+    unaligned = np.frombuffer(b"." + logits.tobytes(), dtype, offset=1).reshape(logits.shape)
+    swapped = logits.astype(logits.dtype.newbyteorder())
+    for other in (unaligned, swapped, np.asfortranarray(logits), np.flip(np.flip(logits).copy())):
+        assert tokens(sl.Sampler(seed=0), other) == tokens(sl.Sampler(seed=0), logits)
+
+
 def test_logits_are_read_in_place():
     logits, sampler = np.zeros((2, 3, 50_000), np.float16)[:, -1], sl.Sampler(top_k=5)
     logits.flags.writeable = False

@@ -85,7 +85,8 @@ def generate(model: Any, input_ids: torch.Tensor | None, sampler: Sampler, **kwa
     Raises:
         SeqloomError: for an argument that would choose tokens in the sampler's place.
     """
-    copies = whole_number("num_return_sequences", kwargs.pop("num_return_sequences", 1))
+    asked = getattr(kwargs.get("generation_config"), "num_return_sequences", None) or 1
+    copies = whole_number("num_return_sequences", kwargs.pop("num_return_sequences", asked))
     kwargs.pop("do_sample", None)
     for name, neutral in {**NEUTRAL, "assistant_model": None}.items():
         if (value := kwargs.pop(name, None)) not in (None, neutral):

@@ -31,7 +31,7 @@ def is_tensor(value: object) -> bool:
 
 
 def type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def on_host(name: str, value: Any, dtype: type | None = None) -> NDArray[Any]:
@@ -40,6 +40,11 @@ def on_host(name: str, value: Any, dtype: type | None = None) -> NDArray[Any]:
         return np.asarray(value.numpy(force=True) if is_tensor(value) else value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise SeqloomError(f"{name} must be an array, a tensor or a list: {error}") from error
+
+
+def packed(array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array with no gaps and in this machine's byte order; a copy only if it must be."""
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def measure_logits(shape: tuple[int, ...], dtype: object) -> tuple[int, int]:

@@ -70,12 +70,13 @@ def _layout(shape: Any, strides: tuple[int, ...], dtype: Any) -> tuple[Any, ...]
     """Return such logits' job fields, rows, vocab and working type, and whether to copy them."""
     rows, vocab = inputs.measure_logits(shape, dtype)
     name = inputs.type_name(dtype)
+    swapped = isinstance(dtype, np.dtype) and not dtype.isnative
     if not isinstance(dtype, np.dtype):  # torch counts strides in elements
         strides = tuple(stride * dtype.itemsize for stride in strides)
     storage = {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(name, NATIVE)
     real = np.float64 if name == "float64" else np.float32
-    scattered = vocab > 1 and strides[-1] != dtype.itemsize
-    return struct.pack("4q", strides[0], storage, rows, vocab), rows, vocab, real, scattered
+    must_copy = swapped or (vocab > 1 and strides[-1] != dtype.itemsize)
+    return struct.pack("4q", strides[0], storage, rows, vocab), rows, vocab, real, must_copy
 
 
 def _rows_of(rows: NDArray[Any]) -> tuple[int, int]:
@@ -85,7 +86,7 @@ def _rows_of(rows: NDArray[Any]) -> tuple[int, int]:
 
 def _bitmask(allowed: NDArray[Any]) -> NDArray[Any]:
     if allowed.dtype != bool:
-        return np.ascontiguousarray(allowed)
+        return inputs.packed(allowed)
     packed = np.packbits(allowed, axis=-1, bitorder="little")
     words = np.zeros((*packed.shape[:-1], -(-packed.shape[-1] // 4) * 4), np.uint8)
     words[..., : packed.shape[-1]] = packed
@@ -138,9 +139,9 @@ def run(
                 state.room -= 1
                 return token
 
-    layout, rows, vocab, real, scattered = _layout(shape, strides, dtype)
-    if scattered:
-        logits = np.ascontiguousarray(logits) if is_array else logits.contiguous()
+    layout, rows, vocab, real, must_copy = _layout(shape, strides, dtype)
+    if must_copy:
+        logits = inputs.packed(logits) if is_array else logits.contiguous()
         return run(state, logits, history, allowed, uniform, want, top)
     if not address:
         raise SeqloomError(f"logits is a {type(logits).__name__} with no memory. Pass a plain one.")

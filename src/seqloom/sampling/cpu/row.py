@@ -96,6 +96,7 @@ def penalise(
         logit = own(row, work, token)
         if abs(logit) <= limit:
             logit = logit / repetition if logit > 0 else logit * repetition
+            logit = min(max(logit, -limit), limit)  # or two overflows could meet in a NaN
             logit -= work.counts[token] * options.frequency_penalty + options.presence_penalty
             work.copy[token] = min(max(logit, -limit), limit)
         work.counts[token] = 0

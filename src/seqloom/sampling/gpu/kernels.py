@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from seqloom.sampling.gpu.candidates import (
-    TILE,
     apply_cut,
     cover,
     cutoff,
@@ -26,7 +25,6 @@ from seqloom.sampling.gpu.candidates import (
 from seqloom.sampling.gpu.row import (
     COUNTERS_WIDTH,
     DRAWS,
-    GROUP,
     INFINITE_KEY,
     KEY,
     LIMIT,
@@ -42,7 +40,6 @@ from seqloom.sampling.gpu.row import (
     TOP_P,
     WINDOW,
     Value,
-    Work,
     key_of,
     logit_of,
     mass_of,
@@ -50,37 +47,26 @@ from seqloom.sampling.gpu.row import (
     read_groups,
     scale_of,
 )
+from seqloom.sampling.gpu.scratch import work_of
 
 
 @triton.jit
-def scan(source: Value, work: Value, settings: Value, span: tl.constexpr) -> None:
+def scan(source: Value, scratch: Value, settings: Value, span: tl.constexpr) -> None:
     """Fill the peaks of `span` groups, and their masses unless top-k makes those needless.
 
     With no `settings`, the masses are those of temperature 1.
     """
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * span + tl.arange(0, span)
-    inside, places = groups < source.groups, row * source.groups + groups
+    inside, work = groups < source.groups, work_of(scratch, row, source.groups, span)
     keys = read_groups(source, row, groups[:, None], inside[:, None])
     peaks = tl.max(keys, 1)
-    tl.store(work.peaks + places, peaks, inside)
+    tl.store(work.peaks + groups, peaks, inside)
     if settings is None:
-        tl.store(work.masses + places, tl.sum(mass_of(keys, peaks[:, None], 1 / LN_2), 1), inside)
+        tl.store(work.masses + groups, tl.sum(mass_of(keys, peaks[:, None], 1 / LN_2), 1), inside)
     elif tl.load(settings + row * OPTIONS_WIDTH + TOP_K) >= source.vocab:
         masses = mass_of(keys, peaks[:, None], scale_of(settings + row * OPTIONS_WIDTH))
-        tl.store(work.masses + places, tl.sum(masses, 1), inside)
-
-
-@triton.jit
-def _row_of(work: Value, row: Value, groups: Value) -> Value:
-    start = row * groups
-    return Work(
-        work.peaks + start,
-        work.masses + start,
-        work.live + start,
-        work.keys + start * GROUP,
-        work.ids + start * GROUP,
-    )
+        tl.store(work.masses + groups, tl.sum(masses, 1), inside)
 
 
 @triton.jit
@@ -127,7 +113,7 @@ def _narrow(
         count, last = cover(source, work, row, goal, spare, top, scale)
         ties = count
     if p < 1:
-        last, ties = cutoff(work.keys, count, goal, last, top, scale, 0)
+        last, ties = cutoff(work, work.keys, count, goal, last, top, scale, 0)
     return count, last, ties
 
 
@@ -140,9 +126,9 @@ def _pick_group(
     while (group == start) & (start < groups):
         masses = group_masses(work, start, groups, top, scale)
         place, target = locate(masses, target)
-        own = tl.sum(tl.where(tl.arange(0, TILE) == place, masses, 0))
+        own = tl.sum(tl.where(work.lanes == place, masses, 0))
         u = target.to(tl.float64) / own.to(tl.float64)
-        group, start = group + place, start + TILE
+        group, start = group + place, start + work.lanes.shape[0]
     return group, u
 
 
@@ -153,10 +139,10 @@ def _pick(
     """Return the place of the kept candidate at which the running mass passes `target`."""
     found, start = 0, 0
     while (found == start) & (start < count):
-        keys = read_tile(work.keys, start, count)
+        keys = read_tile(work.keys, start + work.lanes, count)
         kept, ties = apply_cut(keys, last, ties)
         place, target = locate(tl.where(kept, mass_of(keys, top, scale), 0), target)
-        found, start = found + place, start + TILE
+        found, start = found + place, start + work.lanes.shape[0]
     return found
 
 
@@ -190,10 +176,10 @@ def _draw(
             tl.load(work.keys + place), top, scale, tl.where(row_mass > 0, row_mass, mass)
         )
     else:
-        for start in range(0, count, TILE):
-            keys = read_tile(work.keys, start, count)
+        for start in range(0, count, work.lanes.shape[0]):
+            keys = read_tile(work.keys, start + work.lanes, count)
             kept, ties = apply_cut(keys, last, ties)
-            places = filtered + row * source.vocab + read_tile(work.ids, start, count)
+            places = filtered + row * source.vocab + read_tile(work.ids, start + work.lanes, count)
             tl.store(places, power_of(keys, top, scale * LN_2), kept)
     return token, logprob
 
@@ -206,7 +192,7 @@ def _logprob(keys: Value, top: Value, scale: Value, mass: Value) -> Value:
 @triton.jit
 def finish(
     source: Value,
-    work: Value,
+    scratch: Value,
     settings: Value,
     counters: Value,
     ring: Value,
@@ -214,20 +200,21 @@ def finish(
     tokens: Value,
     logprobs: Value,
     filtered: Value,
+    tile: tl.constexpr,
 ) -> None:
     """Draw a row's token, or -1 if it has none, and advance its state. With `filtered`, filter it.
 
     The token is recorded if the history's `ring` is given.
     """
     row = tl.program_id(0).to(tl.int64)
-    own = _row_of(work, row, source.groups)
+    work = work_of(scratch, row, source.groups, tile)
     settings, counters = settings + row * OPTIONS_WIDTH, counters + row * COUNTERS_WIDTH
     u = _uniform(counters) if uniform is None else tl.load(uniform + row)
     draws, recorded = tl.load(counters + DRAWS), tl.load(counters + RECORDED)
-    top = top_of(own, source.groups)
+    top = top_of(work, source.groups)
     token, logprob = -1, logit_of(top * 0 + NAN_KEY)
     if (top >= LOWEST_KEY) & (top != NAN_KEY):
-        token, logprob = _draw(source, own, row, settings, top, u, filtered)
+        token, logprob = _draw(source, work, row, settings, top, u, filtered)
     if filtered is None:
         tl.store(tokens + row, token)
         if logprobs is not None:
@@ -245,31 +232,33 @@ def finish(
 @triton.jit
 def score(
     source: Value,
-    work: Value,
+    scratch: Value,
     tokens: Value,
     best: Value,
     ids: Value,
     logits: Value,
     logprobs: Value,
+    tile: tl.constexpr,
 ) -> None:
     """Score tokens under the unchanged logits, after a `scan` of those.
 
     The outputs are (rows, 1 + best): the drawn token, then the best in order of id.
     """
     row = tl.program_id(0).to(tl.int64)
-    own, out, token = _row_of(work, row, source.groups), row * (best + 1), tl.load(tokens + row)
+    work = work_of(scratch, row, source.groups, tile)
+    out, token = row * (best + 1), tl.load(tokens + row)
     if token >= 0:
-        top = top_of(own, source.groups)
-        mass = weigh_row(own, source.groups, top, 1 / LN_2)
+        top = top_of(work, source.groups)
+        mass = weigh_row(work, source.groups, top, 1 / LN_2)
         drawn = key_of(tl.load(source.logits + row * source.stride + token).to(tl.float32))
         tl.store(logprobs + out, _logprob(drawn, top, 1 / LN_2, mass))
         if best > 0:
-            count, last, ties = top_k(source, own, row, top * 0 + best, top, top * 0 + LOWEST_KEY)
-            for start in range(0, count, TILE):
-                keys = read_tile(own.keys, start, count)
+            count, last, ties = top_k(source, work, row, top * 0 + best, top, top * 0 + LOWEST_KEY)
+            for start in range(0, count, tile):
+                keys = read_tile(work.keys, start + work.lanes, count)
                 kept, ties = apply_cut(keys, last, ties)
                 places = out + tl.cumsum(kept.to(tl.int32), 0)
-                tl.store(ids + places, read_tile(own.ids, start, count).to(tl.int64), kept)
+                tl.store(ids + places, read_tile(work.ids, start + work.lanes, count), kept)
                 tl.store(logits + places, logit_of(keys), kept)
                 tl.store(logprobs + places, _logprob(keys, top, 1 / LN_2, mass), kept)
                 out += tl.sum(kept.to(tl.int32))

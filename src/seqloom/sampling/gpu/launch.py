@@ -1,7 +1,6 @@
 """Keeps a sampler's state on a GPU, and launches a call's kernels with no host sync."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,25 @@ from seqloom.errors import SeqloomError
 from seqloom.sampling import inputs
 from seqloom.sampling.gpu.kernels import finish, scan, score
 from seqloom.sampling.gpu.patch import Table, patch
-from seqloom.sampling.gpu.row import GROUP, Source, Work
+from seqloom.sampling.gpu.row import GROUP, Source
+from seqloom.sampling.gpu.scratch import SHORT_TILE, words_a_group
 from seqloom.sampling.result import FILTERED, SCORES, Draw
 from seqloom.sampling.state import State
 
 WHOLE_WINDOW = 2**16  # a window up to this gets all its room at once, so that a graph can hold it
 MANY_GROUPS = 2**14  # from here on, programs of four times the size still fill a large card
-# Unfused, a product rounds alike in every variant of a kernel.
-NARROW, WIDE = ({"num_warps": warps, "enable_fp_fusion": False} for warps in (4, 8))
+SMALL_K = 256  # with no larger top-k in any row, the lists of candidates are short
+
+UNFUSED = {"enable_fp_fusion": False}  # so that a product rounds alike in every variant of a kernel
+# How one program reads a row's lists. Each gives the same results, whatever the options.
+SHORT_LISTS = {"tile": SHORT_TILE.value, "num_warps": 8, **UNFUSED}
+LONG_LISTS = {"tile": 2048, "num_warps": 16, **UNFUSED}
+
+# At each launch Triton checks that no constant which the kernel names has changed. Ours never do,
+# and they are so many that the check takes as long as the rest of a call.
+for _kernel in (patch, scan, finish, score):
+    if getattr(_kernel, "cache_key", None):  # finds the constants; the interpreter has none
+        _kernel.used_global_vals = {}
 
 
 class DeviceState:
@@ -36,6 +46,7 @@ class DeviceState:
         if state.longest_window <= WHOLE_WINDOW:
             state.reserve(state.longest_window)
         self._counters = state.counters  # a State replaces this array when its rows change
+        self._lists = LONG_LISTS if (state.table["top_k"] > SMALL_K).any() else SHORT_LISTS
         arrays = {
             "options": state.table.view(np.float64),
             "counters": state.counters.view(np.int64),
@@ -71,17 +82,19 @@ class DeviceState:
         records = given is None and want != FILTERED
         self._prepare(rows, vocab, records)
 
-        table = self._table("logits", logits.detach())
+        table = self._table("logits", logits)
         groups = -(-vocab // GROUP.value)
-        raw = Source(table.data, table.stride, vocab, groups, None, 0, None, None)
-        source = raw._replace(allowed=mask.data, allowed_stride=mask.stride)
+        source = Source(table.data, table.stride, vocab, groups, mask.data, mask.stride, None, None)
         with torch.cuda.device_of(logits):
-            work = self._work(rows, groups)
-            source = self._patch(source, work, given)
-            self._scan(source, work, self._tensors["options"])
-            tokens, logprobs, filtered = self._finish(source, work, uniform, records, want)
+            # Allocated for each call: torch's allocator is quick, and knows graphs and streams.
+            words = groups * words_a_group(self._lists["tile"])
+            scratch = torch.empty((rows, words), dtype=torch.int32, device=self.device)
+            source = self._patch(source, scratch, given)
+            self._scan(source, scratch, self._tensors["options"])
+            tokens, logprobs, filtered = self._finish(source, scratch, uniform, records, want)
             if want == SCORES:
-                return Draw(tokens, logprobs, *self._score(raw, work, tokens, top))
+                raw = Source(table.data, table.stride, vocab, groups, None, 0, None, None)
+                return Draw(tokens, logprobs, *self._score(raw, scratch, tokens, top))
         if want == FILTERED:
             return filtered.view(logits.shape)
         return tokens if logits.ndim == 2 else tokens.item()
@@ -105,7 +118,9 @@ class DeviceState:
             raise SeqloomError(f"{what} cannot be captured in a CUDA graph. {advice}")
 
     def _tensor(self, name: str, array: Any) -> torch.Tensor:
-        tensor: torch.Tensor = array if torch.is_tensor(array) else torch.from_numpy(array.copy())
+        if not torch.is_tensor(array):  # the copy is writable, as torch wants
+            array = torch.from_numpy(inputs.packed(array).copy())
+        tensor: torch.Tensor = array
         if tensor.device == self.device:
             return tensor
         self._refuse_capture(f"Copying {name} to {self.device}", "Pass a tensor that is there.")
@@ -115,22 +130,14 @@ class DeviceState:
     def _table(self, name: str, array: Any, dtype: torch.dtype | None = None) -> Table:
         tensor = self._tensor(name, array)
         tensor = tensor.to(dtype) if dtype else tensor
-        tensor = tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-        stride = tensor.stride(0) if tensor.ndim > 1 and len(tensor) > 1 else 0
+        tensor = tensor if tensor.stride(-1) == 1 else tensor.detach().contiguous()
+        stride = tensor.stride(0) if tensor.ndim > 1 and tensor.shape[0] > 1 else 0
         return Table(tensor, stride, tensor.shape[-1])
-
-    def _work(self, rows: int, groups: int) -> Work:
-        """Allocate anew for each call: torch's allocator is quick, and knows graphs and streams."""
-        empty = partial(torch.empty, device=self.device, dtype=torch.int32)
-        short, long = (rows, groups), (rows, groups * GROUP.value)
-        return Work(
-            empty(short), empty(short, dtype=torch.int64), empty(short), empty(long), empty(long)
-        )
 
     def _ring(self) -> Table:
         return self._table("history", self._tensors["history"])
 
-    def _patch(self, source: Source, work: Work, given: Table | None) -> Source:
+    def _patch(self, source: Source, scratch: torch.Tensor, given: Table | None) -> Source:
         bias = self._tensors["bias"]
         if given and not given.width:
             given = Table(self._tensors["history"], 0, 0)  # an empty tensor has no address
@@ -138,37 +145,44 @@ class DeviceState:
             bias.numel() or (self._state.options.penalised if given else self._state.longest_window)
         ):
             return source
-        rows, size = work.ids.shape
-        patched = torch.empty_like(work.ids, dtype=torch.float32)
-        source = source._replace(marks=work.ids.new_empty(rows, size // 32), patched=patched)
+        rows, size = scratch.shape[0], source.groups * GROUP.value
+        patched = scratch.new_empty((rows, size), dtype=torch.float32)
+        source = source._replace(marks=scratch.new_empty((rows, size // 32)), patched=patched)
         biases = (
             Table(bias, bias.stride(0) * (len(bias) > 1), bias.shape[1]) if bias.numel() else None
         )
         options, counters = self._tensors["options"], None if given else self._tensors["counters"]
-        patch[rows,](source, work.ids, options, counters, given or self._ring(), biases, **WIDE)
+        history = given or self._ring()
+        patch[rows,](source, scratch, options, counters, history, biases, num_warps=8, **UNFUSED)
         return source
 
-    def _scan(self, source: Source, work: Work, options: torch.Tensor | None) -> None:
-        span = 32 if work.peaks.numel() >= MANY_GROUPS else 8
-        scan[len(work.peaks), -(-source.groups // span)](source, work, options, span, **NARROW)
+    def _scan(self, source: Source, scratch: torch.Tensor, options: torch.Tensor | None) -> None:
+        rows = scratch.shape[0]
+        span = 32 if rows * source.groups >= MANY_GROUPS else 8
+        scan[rows, -(-source.groups // span)](source, scratch, options, span, **UNFUSED)
 
-    def _finish(self, source: Source, work: Work, uniform: Any, records: bool, want: int) -> Any:
-        rows, tokens, logprobs, filtered = len(work.peaks), None, None, None
+    def _finish(
+        self, source: Source, scratch: torch.Tensor, uniform: Any, records: bool, want: int
+    ) -> Any:
+        rows, tokens, logprobs, filtered = scratch.shape[0], None, None, None
         if want == FILTERED:
-            filtered = work.ids.new_full((rows, source.vocab), -math.inf, dtype=torch.float32)
+            filtered = scratch.new_full((rows, source.vocab), -math.inf, dtype=torch.float32)
         else:
-            tokens = work.masses.new_empty(rows)
+            tokens = scratch.new_empty(rows, dtype=torch.int64)
         if want == SCORES:
-            logprobs = work.ids.new_empty(rows, dtype=torch.float32)
+            logprobs = scratch.new_empty(rows, dtype=torch.float32)
         state = self._tensors["options"], self._tensors["counters"]
         ring = self._ring() if records and self._state.longest_window else None
-        finish[rows,](source, work, *state, ring, uniform, tokens, logprobs, filtered, **WIDE)
-        return tokens, logprobs, filtered
+        results = tokens, logprobs, filtered
+        finish[rows,](source, scratch, *state, ring, uniform, *results, **self._lists)
+        return results
 
-    def _score(self, raw: Source, work: Work, tokens: torch.Tensor, top: int) -> Any:
+    def _score(self, raw: Source, scratch: torch.Tensor, tokens: torch.Tensor, top: int) -> Any:
         ids = tokens.new_full((len(tokens), top + 1), -1)
         logits, logprobs = (torch.full_like(ids, -math.inf, dtype=torch.float32) for _ in range(2))
-        self._scan(raw, work, None)
-        score[len(tokens),](raw, work, tokens, top, ids, logits, logprobs, **WIDE)
+        self._scan(raw, scratch, None)
+        score[len(tokens),](raw, scratch, tokens, top, ids, logits, logprobs, **self._lists)
+        if top < 2:
+            return logprobs[:, 0], ids[:, 1:], logprobs[:, 1:]
         order = logits[:, 1:].argsort(dim=1, descending=True, stable=True)
         return logprobs[:, 0], ids[:, 1:].gather(1, order), logprobs[:, 1:].gather(1, order)

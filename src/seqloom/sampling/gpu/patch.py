@@ -6,7 +6,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from seqloom.sampling.gpu.candidates import TILE
 from seqloom.sampling.gpu.row import (
     COUNTERS_WIDTH,
     FREQUENCY,
@@ -20,6 +19,8 @@ from seqloom.sampling.gpu.row import (
     WINDOW,
     Value,
 )
+
+TILE = tl.constexpr(512)  # ids that are read at once
 
 
 class Table(NamedTuple):
@@ -51,17 +52,17 @@ def _changed(logits: Value, new: Value) -> Value:
 
 @triton.jit
 def patch(
-    source: Value, counts: Value, settings: Value, counters: Value, history: Value, bias: Value
+    source: Value, scratch: Value, settings: Value, counters: Value, history: Value, bias: Value
 ) -> None:
     """Fill `source.marks` and `source.patched`; one program a row.
 
-    With `counters`, the history is the sampler's own ring. `counts` is int32 scratch space.
+    With `counters`, the history is the sampler's own ring.
     """
     row = tl.program_id(0).to(tl.int64)
     logits, settings = source.logits + row * source.stride, settings + row * OPTIONS_WIDTH
     words = source.groups * (GROUP // 32)
     marks, patched = source.marks + row * words, source.patched + row * words * 32
-    counts += row * words * 32
+    counts = scratch + row * words * 32  # int32 a token; no other kernel is using the space yet
     first, stop = row * 0, row * 0 + history.width
     if counters is not None:
         stop = tl.load(counters + row * COUNTERS_WIDTH + RECORDED)
@@ -91,7 +92,7 @@ def patch(
         count = tl.atomic_xchg(counts + ids, 0, valid, sem="relaxed")
         valid = valid & (count > 0)
         old = tl.load(patched + ids, valid, 0.0).to(tl.float64)
-        new = tl.where(old > 0, old / repetition, old * repetition)
+        new = _changed(old, tl.where(old > 0, old / repetition, old * repetition))
         new -= count.to(tl.float64) * tl.load(settings + FREQUENCY) + tl.load(settings + PRESENCE)
         tl.store(patched + ids, _changed(old, new).to(tl.float32), valid)
 

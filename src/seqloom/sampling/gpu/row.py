@@ -52,16 +52,6 @@ class Source(NamedTuple):
     patched: Value  # float32 (rows, groups * GROUP)
 
 
-class Work(NamedTuple):
-    """A call's scratch space."""
-
-    peaks: Value  # int32 (rows, groups): each group's largest key
-    masses: Value  # int64 (rows, groups): each group's mass, with its own peak as the top
-    live: Value  # int32 (rows, groups): the groups that hold candidates
-    keys: Value  # int32 (rows, groups * GROUP): the candidates, in order of id
-    ids: Value  # int32, likewise
-
-
 @triton.jit
 def key_of(logits: Value) -> Value:
     """Give both zeros one key, and every NaN the highest."""
