@@ -58,7 +58,8 @@ def test_the_penalty_covers_the_prompt_as_in_transformers_and_starts_anew(model)
 def test_the_models_own_sampling_settings_are_not_applied(model):
     expected = generate(model, PROMPT, sampler(), **LENGTH)
     hidden = {"do_sample": True, "top_k": 1, "temperature": 9.0, "repetition_penalty": 9.0}
-    model.generation_config.update(**hidden, num_beams=3)
+    model.generation_config.update(**hidden, num_beams=3, penalty_alpha=0.5)
+    model.generation_config.prompt_lookup_num_tokens = 2
     before = copy.deepcopy(model.generation_config)
     assert torch.equal(generate(model, PROMPT, sampler(), **LENGTH), expected)
     config = GenerationConfig(**hidden, **LENGTH)
@@ -90,6 +91,12 @@ def test_other_processors_come_first_and_sequences_differ(model):
 def test_a_given_config_may_ask_for_several_sequences(model):
     config = transformers.GenerationConfig(do_sample=True, num_return_sequences=3, **LENGTH)
     assert len(generate(model, PROMPT, sampler(), generation_config=config)) == 3
+
+
+@pytest.mark.parametrize("prompt", [[[5, 6]], PROMPT[0], "The loom"])
+def test_a_prompt_that_is_no_batch_of_ids_is_refused(model, prompt):
+    with pytest.raises(sl.SeqloomError, match="input_ids must be a tensor"):
+        generate(model, prompt, sampler())
 
 
 def test_an_encoder_decoder_model():

@@ -244,6 +244,13 @@ def test_logits_are_read_in_place():
     assert peak < logits.nbytes / 10
 
 
+def test_a_compiled_step_may_call_the_sampler():
+    sampler = sl.Sampler(presence_penalty=1, seed=0)
+    expected = tokens(copy.copy(sampler), NOISE * 2)
+    step = torch.compile(lambda logits: sampler(logits * 2), backend="eager")
+    assert tokens(step, torch.from_numpy(NOISE)) == expected
+
+
 def test_numpy_logits_need_no_torch():
     sl.Sampler()(FLAT)  # so that the child finds the kernel compiled
     script = (

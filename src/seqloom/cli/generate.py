@@ -8,6 +8,7 @@ import typer
 from seqloom.checks import whole_number
 from seqloom.cli import options
 from seqloom.errors import SeqloomError
+from seqloom.text.printable import printable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 
@@ -124,7 +125,7 @@ def _streamer(tokenizer: Any, skip_prompt: bool) -> Any:
     from transformers import TextStreamer
 
     def show(text: str, stream_end: bool = False) -> None:
-        safe = _CONTROLS.sub(lambda found: options.printable(found[0]), text)
+        safe = _CONTROLS.sub(lambda found: printable(found[0]), text)
         print(safe, end="\n" if stream_end else "", flush=True)
 
     streamer = TextStreamer(tokenizer, skip_prompt, skip_special_tokens=True)

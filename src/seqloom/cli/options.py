@@ -5,8 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from seqloom.text.printable import printable as printable
-
 Format = Annotated[
     str | None,
     typer.Option(

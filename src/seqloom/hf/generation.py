@@ -1,6 +1,5 @@
 """Runs transformers' `generate` with a Sampler choosing each token."""
 
-import copy
 import math
 from typing import Any
 
@@ -85,8 +84,15 @@ def generate(model: Any, input_ids: torch.Tensor | None, sampler: Sampler, **kwa
     Raises:
         SeqloomError: for an argument that would choose tokens in the sampler's place.
     """
-    asked = getattr(kwargs.get("generation_config"), "num_return_sequences", None) or 1
-    copies = whole_number("num_return_sequences", kwargs.pop("num_return_sequences", asked))
+    if not (input_ids is None or (torch.is_tensor(input_ids) and input_ids.ndim > 1)):
+        found = getattr(input_ids, "shape", type(input_ids).__name__)
+        raise SeqloomError(
+            f"input_ids must be a tensor of (rows, length), got {found}. "
+            'Pass tokenizer(text, return_tensors="pt").input_ids.'
+        )
+    config, given = model.generation_config, kwargs.pop("generation_config", None)
+    kwargs = {**_rules_of(given, config), **kwargs}
+    copies = whole_number("num_return_sequences", kwargs.pop("num_return_sequences", 1))
     kwargs.pop("do_sample", None)
     for name, neutral in {**NEUTRAL, "assistant_model": None}.items():
         if (value := kwargs.pop(name, None)) not in (None, neutral):
@@ -99,16 +105,24 @@ def generate(model: Any, input_ids: torch.Tensor | None, sampler: Sampler, **kwa
         for name, value in kwargs.items():
             if torch.is_tensor(value) and value.ndim > 1:
                 kwargs[name] = value.repeat_interleave(copies, 0)
-    config = kwargs.get("generation_config") or model.generation_config
     settings = {name: value for name, value in NEUTRAL.items() if hasattr(config, name)}
-    if kwargs.get("generation_config"):  # transformers takes a config or settings, not both
-        kwargs["generation_config"] = config = copy.deepcopy(config)
-        config.update(**settings)
-        settings = {}
     mask = None if model.config.is_encoder_decoder else _prompt_mask(input_ids, config, kwargs)
     earlier = kwargs.pop("logits_processor", None) or ()
     processors = LogitsProcessorList([*earlier, SamplerProcessor(sampler, mask)])
     return model.generate(input_ids, logits_processor=processors, **settings, **kwargs)
+
+
+def _rules_of(given: Any, own: Any) -> dict[str, Any]:
+    """Return what a given config sets, less the sampler's part, as arguments for `generate`.
+
+    Passed as a config, each None in it would be filled from the model's `own`, and so switch on.
+    """
+    left_out = {*NEUTRAL, "transformers_version"} - {"num_return_sequences"}
+    return {
+        name: value
+        for name, value in (vars(given) if given else {}).items()
+        if value is not None and hasattr(own, name) and name not in left_out and name[0] != "_"
+    }
 
 
 def _prompt_mask(input_ids: Any, config: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The public sampler: logits to tokens."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -191,6 +192,9 @@ class Sampler:
         self, logits: Any, history: Any, allowed: Any, uniform: Any, want: int, top: int
     ) -> Any:
         is_tensor = inputs.is_tensor(logits)
+        if is_tensor and (compiler := sys.modules["torch"].compiler).is_dynamo_compiling():
+            # torch.compile cannot trace raw addresses, so it must leave the call to Python.
+            return compiler.disable(self._run)(logits, history, allowed, uniform, want, top)
         if is_tensor and _has_kernels(logits):
             if self._on_device is None or self._on_device.device != logits.device:
                 from seqloom.sampling.gpu.launch import DeviceState
