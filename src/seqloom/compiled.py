@@ -10,6 +10,9 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Kernels allocate nothing, so they count no references: that would cost two atomics a slice.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
 
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` at its first call, to run without the GIL, and cache it on disk.
@@ -17,7 +20,7 @@ def kernel(function: Function, **options: Any) -> Function:
     Numba renews a cached kernel only when the kernel's own file changes. After editing a
     function that kernels in other files call, run `make clean`.
     """
-    options = {"nogil": True, "error_model": "numpy", **options}
+    options = {**_OPTIONS, "nogil": True, **options}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
@@ -27,14 +30,21 @@ def kernel(function: Function, **options: Any) -> Function:
 def helper(function: Function, **options: Any) -> Function:
     """Compile `function` into the kernels that call it. Python cannot call it."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, **options}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    return cast(Function, numba.njit(**_OPTIONS | options)(function))
 
 
-def _pointer(context: Any, address: Any) -> Any:
+def _array_at(context: Any, address: Any, count: Any, dtype: Any) -> Any:
+    kind = types.Array(dtype.instance_type, 1, "C")
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        array = context.make_array(kind)(context, builder)
+        size = context.get_constant(types.intp, kind.dtype.bitwidth // 8)
+        data = builder.inttoptr(arguments[0], array.data.type)
+        layout = {"shape": [arguments[1]], "strides": [size], "itemsize": size}
+        context.populate_array(array, data=data, meminfo=None, **layout)
+        return array._getvalue()
 
-    return types.voidptr(address), generate
+    return kind(types.int64, types.intp, dtype), generate
 
 
 def _prefetch(context: Any, address: Any) -> Any:
@@ -48,7 +58,7 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(address), generate
 
 
-# In a kernel, `numba.carray(pointer(address), count, dtype)` is the array at an integer address.
-pointer = intrinsic(_pointer)
+# In a kernel, `array_at(address, count, dtype)` is the array at an integer address.
+array_at = intrinsic(_array_at)
 # In a kernel, `prefetch(address)` starts loading that cache line. Any address is safe.
 prefetch = intrinsic(_prefetch)

@@ -45,7 +45,10 @@ def _fill_bins(
     for weight in range(1, len(left)):
         _add(tree, weight, left[weight])
     heaviest, lightest, room = len(left) - 1, 1, 0
+    draws = philox(key, 0, 1)
     for place in range(len(order)):
+        if not place % 4:
+            draws = philox(key, place, 1)
         while not left[heaviest]:
             heaviest -= 1
         while not left[lightest]:
@@ -53,7 +56,7 @@ def _fill_bins(
         if room < lightest:
             opens[place], room = True, capacity
         if room > 2 * heaviest:
-            weight = _weight_at(tree, below(philox(key, place, 0)[0], len(order) - place))
+            weight = _weight_at(tree, below(draws[place % 4], len(order) - place))
         elif room <= heaviest and left[room]:
             weight = room
         else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from seqloom.compiled import helper, kernel
 from seqloom.sources.blocks import MAX_ROW_BYTES
 from seqloom.sources.scanning import (
     CR,
@@ -22,9 +23,7 @@ from seqloom.sources.scanning import (
     count_line_ends,
     find,
     past_line_end,
-    scanner,
     skip_spaces,
-    step,
 )
 from seqloom.sources.streams import whole_lines
 
@@ -52,7 +51,7 @@ class Records(NamedTuple):
     spans: Offsets  # (slots, records, 2), as `gather` takes them; empty unless the record is good
 
 
-@step
+@helper
 def _closing_quote(data: Bytes, at: int) -> tuple[int, bool]:
     """Return where the cell whose text starts at `at` closes, and whether it has doubled quotes."""
     end = find(data, at, len(data), (QUOTE,))
@@ -62,7 +61,7 @@ def _closing_quote(data: Bytes, at: int) -> tuple[int, bool]:
     return end, doubled
 
 
-@step
+@helper
 def _record(
     data: Bytes,
     at: int,
@@ -105,7 +104,7 @@ def _record(
         at += 2 if padded and at + 1 < size and data[at + 1] == SPACE else 1
 
 
-@step
+@helper
 def _is_whole_row(data: Bytes, at: int, stop: int, width: int) -> bool:
     """Say whether the line in [at, stop) has `width` cells, and then only empty ones."""
     tabs = 0
@@ -116,7 +115,7 @@ def _is_whole_row(data: Bytes, at: int, stop: int, width: int) -> bool:
     return tabs >= width - 1
 
 
-@step
+@helper
 def _joins_rows(data: Bytes, at: int, stop: int, width: int) -> bool:
     """Say whether [at, stop) has several lines, of which the first and the last are whole rows."""
     first_end, last = find(data, at, stop, (LF, CR)), stop
@@ -127,7 +126,7 @@ def _joins_rows(data: Bytes, at: int, stop: int, width: int) -> bool:
     return _is_whole_row(data, at, first_end, width) and _is_whole_row(data, last, stop, width)
 
 
-@scanner
+@kernel
 def _scan(
     data: Bytes,
     final: bool,

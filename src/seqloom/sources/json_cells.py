@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from seqloom.compiled import helper, kernel
 from seqloom.sources.blocks import MAX_NESTING
 from seqloom.sources.json_records import CLOSE_LIST, CLOSE_OBJECT, OPEN_LIST, OPEN_OBJECT
 from seqloom.sources.scanning import (
@@ -19,9 +20,7 @@ from seqloom.sources.scanning import (
     Offsets,
     byte_codes,
     copy,
-    scanner,
     skip_spaces,
-    step,
 )
 from seqloom.sources.strings import FAILED, byte_table, read_string
 
@@ -45,7 +44,7 @@ class Found(NamedTuple):
     text: Bytes
 
 
-@step
+@helper
 def _digits_end(data: Bytes, at: int, stop: int) -> int:
     start = at
     while at < stop and DIGIT_0 <= data[at] <= DIGIT_0 + 9:
@@ -53,7 +52,7 @@ def _digits_end(data: Bytes, at: int, stop: int) -> int:
     return at if at > start else FAILED
 
 
-@step
+@helper
 def _scalar_end(data: Bytes, at: int, stop: int) -> int:
     """Return the end of the number or word at `at`, or FAILED."""
     first = at + (data[at] == MINUS)
@@ -72,7 +71,7 @@ def _scalar_end(data: Bytes, at: int, stop: int) -> int:
     return end
 
 
-@step
+@helper
 def _slot(out: Bytes, start: int, end: int, keys: Bytes, key_ends: Offsets) -> int:
     """Return which of the keys out[start:end] is, or FAILED."""
     for slot in range(len(key_ends) - 1):
@@ -85,7 +84,7 @@ def _slot(out: Bytes, start: int, end: int, keys: Bytes, key_ends: Offsets) -> i
     return FAILED
 
 
-@scanner
+@kernel
 def _take(
     data: Bytes, rows: Offsets, keys: Bytes, key_ends: Offsets, closers: Offsets, found: Found
 ) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from seqloom.compiled import helper, kernel
 from seqloom.sources.scanning import (
     BACKSLASH,
     COMMA,
@@ -11,9 +12,7 @@ from seqloom.sources.scanning import (
     Offsets,
     byte_codes,
     find,
-    scanner,
     skip_spaces,
-    step,
 )
 
 OPEN_LIST, CLOSE_LIST, OPEN_OBJECT, CLOSE_OBJECT = byte_codes(b"[]{}")
@@ -23,7 +22,7 @@ CUT_SHORT = -1
 BARE, BEFORE_ARRAY, BEFORE_ITEM, AFTER_ITEM, AFTER_ARRAY = range(5)
 
 
-@step
+@helper
 def _closing_quote(data: Bytes, at: int, stop: int) -> int:
     """Return the next quote after the one at `at` with an even run of backslashes before it."""
     while True:
@@ -34,7 +33,7 @@ def _closing_quote(data: Bytes, at: int, stop: int) -> int:
             return at
 
 
-@step
+@helper
 def _value_end(data: Bytes, at: int, stop: int) -> int:
     """Return the end of the object, list or string at `at`, or CUT_SHORT."""
     depth = 0
@@ -51,7 +50,7 @@ def _value_end(data: Bytes, at: int, stop: int) -> int:
             return at
 
 
-@scanner
+@kernel
 def _find_items(data: Bytes, state: int, spans: Offsets) -> tuple[int, int, int, bool]:
     at = count = ZERO
     size = len(data)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from seqloom.compiled import helper, kernel
 from seqloom.sources.scanning import (
     COMMA,
     QUOTE,
@@ -16,9 +17,7 @@ from seqloom.sources.scanning import (
     buffers_of,
     byte_codes,
     find,
-    scanner,
     skip_spaces,
-    step,
 )
 from seqloom.sources.strings import FAILED, SMALL_U, byte_table, read_string
 
@@ -31,7 +30,7 @@ CALLS = np.frombuffer(
 )
 
 
-@step
+@helper
 def _past_call(data: Bytes, at: int, stop: int) -> int:
     """Step over one of CALLS, if it is at `at`."""
     if at == stop or data[at] < SMALL_A:
@@ -47,7 +46,7 @@ def _past_call(data: Bytes, at: int, stop: int) -> int:
     return at
 
 
-@step
+@helper
 def _item(data: Bytes, at: int, stop: int, quoted: bool, out: Bytes, size: int) -> tuple[int, int]:
     """Copy one string or bare word to out[size:]. Return its end, or FAILED, and the new size."""
     start = end = _past_call(data, at, stop)
@@ -64,7 +63,7 @@ def _item(data: Bytes, at: int, stop: int, quoted: bool, out: Bytes, size: int) 
     return end + (start > at), size
 
 
-@step
+@helper
 def _cell(
     data: Bytes, at: int, stop: int, quoted: bool, ends: Offsets, count: int, out: Bytes
 ) -> int:
@@ -96,7 +95,7 @@ def _cell(
     return count if at < stop and skip_spaces(data, at + 1, stop) == stop else FAILED
 
 
-@scanner
+@kernel
 def _parse(
     data: Bytes,
     cells: Offsets,

@@ -9,7 +9,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from seqloom.compiled import Function, helper, kernel
+from seqloom.compiled import helper, kernel
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
@@ -24,16 +24,6 @@ def byte_codes(letters: bytes) -> list[int]:
 
 TAB, LF, CR, SPACE, QUOTE, COMMA, BACKSLASH = byte_codes(b'\t\n\r ",\\')
 [ZERO] = byte_codes(b"\0")
-
-
-def scanner(function: Function) -> Function:
-    """Make a kernel that allocates nothing, and so counts no references to its arrays."""
-    return kernel(function, _nrt=False)
-
-
-def step(function: Function) -> Function:
-    """Make a helper for such kernels."""
-    return helper(function, _nrt=False)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any) -> Any:
@@ -74,7 +64,7 @@ first_match = intrinsic(_first_match)
 copy = intrinsic(_copy)
 
 
-@step
+@helper
 def find(data: Bytes, at: int, stop: int, marks: tuple[int, ...]) -> int:
     """Return the first position in [at, stop) whose byte is among `marks`, or `stop`."""
     while at < stop and at + LANES <= len(data):
@@ -90,7 +80,7 @@ def find(data: Bytes, at: int, stop: int, marks: tuple[int, ...]) -> int:
     return stop
 
 
-@step
+@helper
 def skip_spaces(data: Bytes, at: int, stop: int) -> int:
     """Return the first position in [at, stop) that is no ASCII white space, or `stop`."""
     while at < stop and (data[at] == SPACE or TAB <= data[at] <= CR):
@@ -98,7 +88,7 @@ def skip_spaces(data: Bytes, at: int, stop: int) -> int:
     return at
 
 
-@step
+@helper
 def past_line_end(data: Bytes, end: int) -> int:
     """Return where the next line starts, given where this one's text ends."""
     if end + 1 < len(data) and data[end] == CR and data[end + 1] == LF:
@@ -106,7 +96,7 @@ def past_line_end(data: Bytes, end: int) -> int:
     return end + 1 if end < len(data) else end
 
 
-@scanner
+@kernel
 def count_line_ends(data: Bytes) -> int:
     """Count the line ends."""
     count = 0
@@ -118,7 +108,7 @@ def count_line_ends(data: Bytes) -> int:
     return count + (len(data) > 0 and (data[-1] == LF or data[-1] == CR))
 
 
-@scanner
+@kernel
 def _find_lines(data: Bytes, spans: Offsets) -> int:
     at = count = ZERO
     while at < len(data):
@@ -136,7 +126,7 @@ def find_lines(data: Bytes) -> Offsets:
     return spans[: _find_lines(data, spans)]
 
 
-@scanner
+@kernel
 def _gather(data: Bytes, spans: Offsets, offsets: Offsets, out: Bytes) -> None:
     size = offsets[0] = ZERO
     for row in range(len(spans)):

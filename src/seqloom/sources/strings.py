@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from seqloom.compiled import helper
 from seqloom.sources.scanning import (
     BACKSLASH,
     ZERO,
@@ -10,7 +11,6 @@ from seqloom.sources.scanning import (
     byte_codes,
     copy,
     find,
-    step,
 )
 
 FAILED = -1
@@ -28,7 +28,7 @@ ESCAPED = np.stack([byte_table(_IN_JSON, FAILED), byte_table(_IN_PYTHON, FAILED)
 HEX = byte_table({byte: int(chr(byte), 16) for byte in b"0123456789abcdefABCDEF"}, FAILED)
 
 
-@step
+@helper
 def _hex(data: Bytes, at: int, end: int, stop: int) -> int:
     if end > stop:
         return FAILED
@@ -40,7 +40,7 @@ def _hex(data: Bytes, at: int, end: int, stop: int) -> int:
     return code
 
 
-@step
+@helper
 def _escape(data: Bytes, at: int, stop: int, python: bool) -> tuple[int, int]:
     """Read the escape whose letter is at `at`. Return its code point, or FAILED, and its end."""
     letter = data[at]
@@ -54,7 +54,7 @@ def _escape(data: Bytes, at: int, stop: int, python: bool) -> tuple[int, int]:
     return FAILED if (python and 0xD800 <= code < 0xE000) or code > 0x10FFFF else code, end
 
 
-@step
+@helper
 def read_string(
     data: Bytes, at: int, stop: int, python: bool, out: Bytes, size: int
 ) -> tuple[int, int]:

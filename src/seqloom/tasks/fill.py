@@ -6,10 +6,9 @@ An example is a stretch of a stored row inside a frame of added tokens:
 """
 
 import numpy as np
-from numba import carray
 from numpy.typing import NDArray
 
-from seqloom.compiled import helper, kernel, pointer, prefetch
+from seqloom.compiled import array_at, helper, kernel, prefetch
 from seqloom.store.columns import FIRST_ROW, MASK, OFFSETS, VALUES, WIDTH
 from seqloom.tasks.task import IGNORED
 
@@ -47,7 +46,7 @@ def locate(
         spans[line, SHARD] = shard
         spans[line, PLACE] = table[shard, OFFSETS] + 8 * (row - table[shard, FIRST_ROW])
     for line in range(len(chosen)):
-        spans[line, FIRST] += carray(pointer(spans[line, PLACE]), 1, np.int64)[0]
+        spans[line, FIRST] += array_at(spans[line, PLACE], 1, np.int64)[0]
         prefetch(_address(table, spans, line))
 
     row, used, widest = 0, 0, 0
@@ -136,7 +135,7 @@ def fill_values(
     for line in range(len(spans)):
         size, (head, tail) = table[spans[line, SHARD], WIDTH], frames[spans[line, FRAME], :2]
         count = (spans[line, LENGTH] - head - tail) * size
-        values = carray(pointer(_address(table, spans, line)), count, np.uint8)
+        values = array_at(_address(table, spans, line), count, np.uint8)
         target = out[(places[line, PLACE] + head) * size :]
         for index in range(count):
             target[index] = values[index]
@@ -151,7 +150,7 @@ def count_ignored(
         head, tail = frames[spans[line, FRAME], :2]
         first = spans[line, FIRST] + max(skipped - head, 0)
         stop = spans[line, FIRST] + spans[line, LENGTH] - head - tail
-        bits = carray(pointer(table[spans[line, SHARD], MASK]), (stop + 7) >> 3, np.uint8)
+        bits = array_at(table[spans[line, SHARD], MASK], (stop + 7) >> 3, np.uint8)
         count = 0
         while first < stop:
             taken = min(8 - (first & 7), stop - first)
@@ -192,7 +191,7 @@ def write_labels(table: Table, frames: Table, spans: Table, line: int, labels: I
     if mask:
         first, frame = spans[line, FIRST], spans[line, FRAME]
         labels = labels[frames[frame, 0] : len(labels) - frames[frame, 1]]
-        bits = carray(pointer(mask), (first + len(labels) + 7) >> 3, np.uint8)
+        bits = array_at(mask, (first + len(labels) + 7) >> 3, np.uint8)
         index = 0
         while index < len(labels):
             bit = first + index
@@ -216,11 +215,11 @@ def set_all(values: Ids, value: int) -> None:
 def copy_ids(address: int, size: int, ids: Ids) -> None:
     """Widen stored ids of `size` bytes each."""
     if size == 2:
-        narrow = carray(pointer(address), len(ids), np.uint16)
+        narrow = array_at(address, len(ids), np.uint16)
         for index in range(len(ids)):
             ids[index] = narrow[index]
     else:
-        wide = carray(pointer(address), len(ids), np.uint32)
+        wide = array_at(address, len(ids), np.uint32)
         for index in range(len(ids)):
             ids[index] = wide[index]
 

@@ -163,7 +163,15 @@ class _Windows(Examples):
             discounts,
         )
         if self._maskable is not None:
-            mask_goals(goal, chosen, self._maskable, *self._rates, task.mask_token, key)
+            mask_goals(
+                goal,
+                chosen,
+                self._maskable,
+                self._maskable.copy(),
+                *self._rates,
+                task.mask_token,
+                key,
+            )
 
         inputs = {
             "goal": goal,

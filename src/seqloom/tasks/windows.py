@@ -86,10 +86,19 @@ def fill_windows(
 
 @kernel
 def mask_goals(
-    goals: Table, chosen: Ids, maskable: Ids, low: float, high: float, mask: int, key: int
+    goals: Table,
+    chosen: Ids,
+    maskable: Ids,
+    positions: Ids,
+    low: float,
+    high: float,
+    mask: int,
+    key: int,
 ) -> None:
-    """Mask a share of the `maskable` positions of each goal, between `low` and `high`."""
-    positions = maskable.copy()
+    """Mask a share of the `maskable` positions of each goal, between `low` and `high`.
+
+    `positions` is scratch space of the same size.
+    """
     for line, example in enumerate(chosen):
         share = low + (high - low) * uniform(key, example, _RATE_DRAW)
         count = round(share * len(maskable))

@@ -164,7 +164,7 @@ def advance(address: int) -> None:
     _advance(job_at(address))
 
 
-@partial(kernel, _nrt=False)  # it allocates nothing, and counting references slows each call
+@kernel
 def sample_rows(address: int, first: int, stop: int, scratch: Value) -> int:
     """Draw, or filter, some rows of the job at `address`. Return the lowest of their tokens.
 
