@@ -234,3 +234,12 @@ def test_a_shard_whose_kept_lists_hold_only_nulls_reads_as_nan(tmp_path, monkeyp
 def test_integers_in_kept_dicts_stay_exact():
     cells = [{"id": 2**53 + 1}, {"id": None}]
     assert sl.build({"ids": [[1], [2]], "a": cells}, ids="ids", keep="a")["a"].tolist() == cells
+
+
+def test_a_store_inside_its_source_folder_is_not_read_as_data(tmp_path):
+    (tmp_path / "data-2024010112000000").mkdir()
+    (tmp_path / "data-2024010112000000/a.jsonl").write_text('{"ids": [5, 6]}\n{"ids": [-1]}\n')
+    options = {"ids": "ids", "bad_rows": "skip", "overwrite": True}
+    for source in (tmp_path, tmp_path, f"{tmp_path}/**/*.jsonl"):
+        store = sl.build(source, tmp_path / "out", **options)
+        assert (len(store), store.counts["bad_rows"]) == (1, 1)

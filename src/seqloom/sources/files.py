@@ -25,6 +25,8 @@ _FORMAT_OF = {
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz)$")
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|bz2|xlsx?|ods)$")
 # What lies beside the data in a folder: hidden files, Spark's markers, a data set's own notes.
+_STORE_DATA = re.compile(r".*/data-[0-9a-f]{16}/")
+_STORE_SIGNS = ("readers.lock", "build-receipts")  # of a finished build, and an unfinished one
 _BESIDE_DATA = re.compile(
     r"(^|/)(\.|_SUCCESS$|_(common_)?metadata$|_temporary/|__MACOSX/|__pycache__/|[^/]*\.loom/"
     r"|(README|LICEN[SC]E)(\.md|\.txt|\.rst)?$|Thumbs\.db$"
@@ -107,7 +109,7 @@ def _list(given: str, format: str | None) -> Iterator[File]:
         system.invalidate_cache()  # an earlier listing would hide a change
     else:
         system, path = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(given))
-    found = _find(system, path, _shown(given))
+    found = _without_stores(system, _find(system, path, _shown(given)), path)
     for member in sorted(found):
         info = found[member]
         if info.get("islink"):
@@ -145,6 +147,17 @@ def _find(system: Any, path: str, name: str) -> dict[str, Any]:
     if not found:
         raise SeqloomError(f"The folder {name} holds no data files. Check the path.")
     return found
+
+
+def _without_stores(system: Any, found: dict[str, Any], path: str) -> dict[str, Any]:
+    """Leave out the files of stores that lie below `path`, as one built into its source does."""
+    folders = {match[0] for key in found if (match := _STORE_DATA.match(key))}
+    stores = {
+        folder for folder in folders if any(system.exists(folder + sign) for sign in _STORE_SIGNS)
+    }
+    roots = tuple(f"{folder.rsplit('/', 2)[0]}/" for folder in stores)
+    roots = tuple(root for root in roots if not f"{path}/".startswith(root))
+    return {key: info for key, info in found.items() if not key.startswith(roots)}
 
 
 def _literal_folder(system: Any, pattern: str) -> int:
