@@ -1,5 +1,6 @@
 """Columns as Python values: from JSON rows with no one schema, pandas and iterables; for chats."""
 
+import array
 import ast
 import json
 import re
@@ -73,20 +74,35 @@ def number_lists(cells: list[Any]) -> pa.Array | None:
 
 
 def _packed(cells: list[list[Any]]) -> NDArray[Any] | None:
-    first = next(chain.from_iterable(cells), None)
-    code = {bool: "B", int: "q", float: "d"}.get(type(first))
-    if code is None:
+    kind = type(next(chain.from_iterable(cells), None))
+    if kind not in (bool, int, float):
         return None
-    try:  # unlike NumPy and Arrow, struct refuses to cut a float down to an integer
-        numbers = np.frombuffer(
-            b"".join(struct.pack(f"{len(cell)}{code}", *cell) for cell in cells), code
-        )
+    try:  # unlike NumPy and Arrow, struct and array refuse to cut a float down to an integer
+        numbers = _through_struct(cells, "d") if kind is float else _whole_numbers(cells)
     except (struct.error, TypeError, ValueError, OverflowError):
         return None
-    if code == "B":
-        return numbers.view(np.bool_) if numbers.max() <= 1 else None
-    may_be_rounded = code == "d" and (np.isfinite(numbers) & (abs(numbers) >= 2**53)).any()
+    if kind is bool:
+        return numbers.astype(np.bool_) if 0 <= numbers.min() <= numbers.max() <= 1 else None
+    if kind is int:
+        return numbers.astype(np.int64, copy=False)
+    is_small = -(2**53) < np.fmin.reduce(numbers) <= np.fmax.reduce(numbers) < 2**53
+    may_be_rounded = not is_small and (np.isfinite(numbers) & (abs(numbers) >= 2**53)).any()
     return None if may_be_rounded else numbers
+
+
+def _whole_numbers(cells: list[list[Any]]) -> NDArray[Any]:
+    numbers = array.array("I")  # the one type that array fills faster than struct does
+    try:
+        for cell in cells:
+            numbers.fromlist(cell)
+    except OverflowError:
+        return _through_struct(cells, "q")
+    return np.frombuffer(numbers, np.uintc)
+
+
+def _through_struct(cells: list[list[Any]], code: str) -> NDArray[Any]:
+    packed = [struct.Struct(f"{len(cell)}{code}").pack(*cell) for cell in cells]
+    return np.frombuffer(b"".join(packed), code)
 
 
 def convert_values(values: list[Any], kind: Cells) -> tuple[pa.Array, Faults]:
