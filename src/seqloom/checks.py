@@ -30,15 +30,18 @@ def real_number(name: str, value: object, least: float, most: float = math.inf) 
         number = float(value)
         if least <= number <= most and math.isfinite(number):
             return number
-    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-    raise SeqloomError(f"{name} must be a number {bounds}, got {value!r}.")
+    bounds = f" from {least} to {most}" if most < math.inf else f" of at least {least}"
+    bounds = "" if least == -math.inf and most == math.inf else bounds
+    raise SeqloomError(f"{name} must be a finite number{bounds}, got {value!r}.")
 
 
 def column_names(name: str, value: object) -> list[str]:
     """Return None, a column's name or a list of names as a list, or refuse anything else."""
     names = [] if value is None else [value] if isinstance(value, str) else value
     if isinstance(names, list | tuple) and all(isinstance(item, str) for item in names):
-        return list(names)
+        if not any("\ud800" <= char <= "\udfff" for item in names for char in item):
+            return list(names)
+        raise SeqloomError(f"{name}={value!r} is not UTF-8 text. Check the terminal's encoding.")
     raise SeqloomError(f"{name} must be a column's name or a list of names, got {value!r}.")
 
 
