@@ -1,4 +1,5 @@
 import copy
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -82,7 +83,13 @@ def test_workers_private_memory_stays_flat():
     dataset = Measured(store, sl.Masked())
     sampler = dataset.batch_sampler(max_tokens=100_000)
     dataset.collate([dataset[0]])  # kernels load before the fork
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=dataset.collate, num_workers=1)
+    loader = DataLoader(
+        dataset,
+        batch_sampler=sampler,
+        collate_fn=dataset.collate,
+        num_workers=1,
+        worker_init_fn=lambda _: gc.freeze(),  # or a collection would copy the test run's own pages
+    )
     counts, *memories = np.array(list(loader)).T
     assert counts.sum() == rows
     # A copy of the tokens would take 16 bytes a row, and a Python object a row more still.

@@ -22,14 +22,36 @@ from seqloom.tasks.task import Chosen, Examples, Pack, Setting, Task
 from seqloom.tasks.text import TextExamples
 
 
+class Planned(list[int]):
+    """A batch's indices, which carry to a worker all else that it needs to make the batch."""
+
+    def __init__(self, setting: Setting, ticket: Ticket) -> None:
+        super().__init__(ticket.chosen.tolist())
+        self.setting, self.ticket = setting, ticket
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Planned, (self.setting, self.ticket)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(self._index, super().__iter__())
+
+    def __getitem__(self, place: Any) -> Any:
+        found = super().__getitem__(place)
+        return list(map(self._index, found)) if isinstance(place, slice) else self._index(found)
+
+    def _index(self, number: int) -> int:
+        index = PlannedIndex(number)
+        index.planned = self
+        return index
+
+
 class PlannedIndex(int):
-    """An index from `Dataset.batch_sampler`. It carries its batch, through workers and wrappers.
+    """An index taken out of `Planned`, as by a wrapper round the dataset.
 
     The bare number would not do: a budget can split rows into other examples than the dataset's.
     """
 
-    setting: Setting
-    ticket: Ticket
+    planned: Planned
 
 
 class Item(dict[str, torch.Tensor]):
@@ -64,9 +86,11 @@ class Dataset(torch.utils.data.Dataset[Item]):
 
     def __getitems__(self, indices: Sequence[int]) -> "Items":
         """Return these items as a sequence that `collate` turns into a batch in one pass."""
+        if isinstance(indices, Planned):
+            return self._planned_items(indices, indices.ticket.chosen)
         chosen, count = np.array(indices, np.int64), len(self)
         if len(chosen) and isinstance(first := indices[0], PlannedIndex):
-            return Items(self._maker_for(first.setting), chosen, first.ticket.key, first.ticket)
+            return self._planned_items(first.planned, chosen)
         if isinstance(self.store, Mix):
             raise SeqloomError(
                 "A mix's shares come from its plan, and plain indices would ignore them. Give the "
@@ -119,6 +143,9 @@ class Dataset(torch.utils.data.Dataset[Item]):
             self._maker_for(batching.setting), batching, accumulate, rank, world_size
         )
 
+    def _planned_items(self, planned: Planned, chosen: Chosen) -> "Items":
+        return Items(self._maker_for(planned.setting), chosen, planned.ticket.key, planned.ticket)
+
     def _maker_for(self, setting: Setting) -> BatchMaker:
         if setting not in self._makers:
             self._makers[setting] = BatchMaker(self.store, self.task, setting)
@@ -129,12 +156,8 @@ class PlannedSampler(StoreWalk[list[int]]):
     """The batch sampler of a `Dataset`. It has the Loader's epochs, state and stats."""
 
     def _items(self, schedule: Schedule, slots: range, epoch: int) -> Iterator[list[int]]:
-        for ticket in self._tickets(schedule, slots, epoch):
-            indices = list(map(PlannedIndex, ticket.chosen.tolist()))
-            shared = {"setting": self._maker.setting, "ticket": ticket}
-            for index in indices:
-                index.__dict__ = shared
-            yield [*indices]
+        tickets = self._tickets(schedule, slots, epoch)
+        return (Planned(self._maker.setting, ticket) for ticket in tickets)
 
 
 class Items(Sequence[Item]):
