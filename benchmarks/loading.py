@@ -2,11 +2,16 @@
 
 import argparse
 import contextlib
+import gc
 import io
+import os
+import statistics
 import tempfile
+import time
 from collections import deque
 from functools import partial
 from itertools import chain, islice, repeat
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -21,7 +26,9 @@ from benchmarks.harness import compare, print_setup
 from benchmarks.synthetic import lognormal_lengths, random_lists, store_of
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["causal", "masked", "seq2seq", "packed"])
+parser.add_argument(
+    "parts", nargs="*", default=["causal", "masked", "seq2seq", "packed"], help="also: cold"
+)
 parser.add_argument("--rows", type=int, default=100_000)
 parser.add_argument("--batch-size", type=int, default=32)
 parser.add_argument("--mu", type=float, default=5, help="the mean of the lengths' logarithm")
@@ -178,6 +185,40 @@ def packed(folder, lengths, batch_size):
             runs,
             agree=lambda got: got["seqloom Loader"][0]["labels"].shape == (8, 2048),
         )
+
+
+def cold(folder, lengths, batch_size):
+    """Time the first batches from files that are not in the page cache, opening them included."""
+    lists = random_lists(lengths)
+    store_of(pa.table({"input_ids": lists}), folder)
+    by_hand, array = ArrayRows(lists), Path(folder).with_name("ids.npy")
+    np.save(array, by_hand.ids)
+    files = [array, *Path(folder).glob("*/*.arrow")]
+
+    def evicted(make):
+        gc.collect()  # a page that is still mapped would stay
+        for file in files:
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        start = time.perf_counter()
+        deque(islice(make(), 100), maxlen=0)
+        seconds = time.perf_counter() - start
+        by_hand.ids = None
+        return seconds
+
+    def ours():
+        return sl.Loader(
+            sl.Store(folder), sl.Causal(max_length=int(lengths.max())), batch_size=batch_size
+        )
+
+    def theirs():
+        by_hand.ids = np.load(array, mmap_mode="r")
+        return DataLoader(by_hand, batch_size, shuffle=True, collate_fn=by_hand.collate)
+
+    print(f"\nThe first 100 batches of {batch_size}, from a cold page cache")
+    for name, make in {"seqloom Loader": ours, "DataLoader over a mapped array": theirs}.items():
+        print(f"  {name:44}{statistics.median(evicted(make) for _ in range(5)) * 1e3:9.0f} ms")
 
 
 if __name__ == "__main__":

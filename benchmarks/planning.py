@@ -1,9 +1,11 @@
 """Planning an epoch, beside TRL's packing and beside one shuffle and one sort of the lengths."""
 
 import argparse
+import random
 import time
 import tracemalloc
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +17,7 @@ from seqloom.plan.caps import Caps
 from seqloom.plan.planner import make_plan
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["packing", "epochs", "resuming"])
+parser.add_argument("parts", nargs="*", default=["packing", "epochs", "groups", "resuming"])
 parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000])
 parser.add_argument("--rounds", type=int, default=3)
 
@@ -97,6 +99,44 @@ def epochs(arguments):
                 f"  {name:32}{seconds[name] / count * 1e9:6.0f} ns a row "
                 f"{ratio:5.2f}x {peak:5.0f} bytes a row"
             )
+
+
+def by_hand(ids, batch_size):
+    """Batch shuffled whole groups, as people write it."""
+    members = {}
+    for row, group in enumerate(ids):
+        members.setdefault(group, []).append(row)
+    batches = [[]]
+    for rows in random.sample(list(members.values()), len(members)):
+        if len(batches[-1]) + len(rows) > batch_size:
+            batches.append([])
+        batches[-1] += rows
+    return batches
+
+
+def groups(arguments):
+    cases = {
+        "an RL step: 64 groups of 8": (np.arange(512) // 8, 64),
+        "1,024 groups of 16": (np.arange(16_384) // 16, 64),
+        "a million singletons": (np.arange(1_000_000), 64),
+        "one group of a million": (np.zeros(1_000_000, np.int64), 1_000_000),
+    }
+    for title, (ids, size) in cases.items():
+        runs = {
+            "seqloom": lambda ids=ids, size=size: list(
+                sl.BatchSampler(groups=ids, batch_size=size)
+            ),
+            "a loop over a dict": lambda ids=ids, size=size: by_hand(ids.tolist(), size),
+        }
+
+        def agree(results, ids=ids):
+            return all(
+                sorted(chain(*batches)) == list(range(len(ids))) for batches in results.values()
+            )
+
+        compare(
+            f"A new BatchSampler and its epoch, {title}", runs, agree=agree, rounds=arguments.rounds
+        )
 
 
 def timed(run):

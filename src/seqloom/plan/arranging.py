@@ -64,10 +64,12 @@ class Arranger:
             self.widths = widths.take(self.members, axis=0)
             splits = splits or self._allows_oversized(groups)
 
+        # Whether the order bears on how full the batches are, and so on their number.
+        self.order_matters = shuffle and not self._fills_alike()
         self.method = "plain"
-        if shuffle and caps.tokens != NO_CAP:
+        if self.order_matters and caps.tokens != NO_CAP:
             self.method = "sorted"
-        elif shuffle and not splits and self._has_one_sum():
+        elif self.order_matters and not splits and self._has_one_sum():
             self.method = "packed"
 
     def ordering(self, units: Indices | None = None) -> Callable[[int, bool], Indices]:
@@ -106,7 +108,7 @@ class Arranger:
         """
         count = total_length(self.unit_starts, order) if self.grouped else len(order)
         flags = np.empty(count, np.uint8)
-        lookahead = _LOOKAHEAD if self.shuffle and self.grouped and not packed else 0
+        lookahead = _LOOKAHEAD if self.order_matters and self.grouped and not packed else 0
         limits = self.caps.limits
         last = cut(order, self.unit_starts, self.widths, limits, self.split_any, lookahead, flags)
         starts = np.append(np.flatnonzero((flags & OPENS_BATCH).view(np.bool_)), count)
@@ -159,6 +161,11 @@ class Arranger:
         second = _descending(sizes[:, 1])
         span = int(second.max())
         return _small(strips * (span + 1) + np.where(strips % 2, span - second, second))
+
+    def _fills_alike(self) -> bool:
+        if self.caps != Caps(self.caps.examples) or not self.grouped:
+            return False
+        return self.split_any or not np.ptp(np.diff(self.unit_starts))
 
     def _has_one_sum(self) -> bool:
         if not self.caps.row_length:

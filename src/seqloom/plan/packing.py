@@ -43,7 +43,8 @@ def _fill_bins(
 ) -> None:
     # left[w] counts the unplaced units of weight w, and `tree` is a Fenwick tree over it.
     for weight in range(1, len(left)):
-        _add(tree, weight, left[weight])
+        if left[weight]:
+            _add(tree, weight, left[weight])
     heaviest, lightest, room = len(left) - 1, 1, 0
     draws = philox(key, 0, 1)
     for place in range(len(order)):

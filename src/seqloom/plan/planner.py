@@ -15,7 +15,7 @@ from seqloom.randomness import derive_key
 
 MOST_LISTED_EXAMPLES = 2**31 - 1
 
-_SURVEYED_UNITS = 50_000  # in all, over the arrangements that settle the number of batches
+_SURVEYED_EXAMPLES = 100_000  # in all, over the arrangements that settle the number of batches
 _TRIES = 24
 _TAME_TRIES = 8  # later ones also put unlike widths together
 # Only an epoch this small may, by chance, have most of the batches of the one before.
@@ -98,11 +98,8 @@ class ArrangedPlan:
         self._ordering = arranger.ordering()
         self.bookmarks: dict[int, float] = {}
 
-        tries = (
-            min(max(_SURVEYED_UNITS // arranger.unit_count, 2), _TAME_TRIES)
-            if arranger.shuffle
-            else 1
-        )
+        affordable = _SURVEYED_EXAMPLES // len(arranger.widths)
+        tries = min(max(affordable, 2), _TAME_TRIES) if arranger.order_matters else 1
         counts = [self._arrange(0, attempt).batch_count for attempt in range(1, tries)]
         self._first: ListedEpoch | None = self._arrange(0, 0)
         counts.insert(0, self._first.batch_count)
