@@ -74,7 +74,7 @@ def built(path: Path, tokenizer: Any, **options: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         store = sl.build(path, Path(folder, "chats.loom"), tokenizer, **options)
         column = store[store.token_columns[0]]
-        column[0]  # maps the shard before its folder goes
+        _ = column.lengths  # maps the shards before their folder goes
         return column
 
 

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 import tracemalloc
 from functools import partial
-from itertools import chain, repeat
+from itertools import cycle
 
 import numpy as np
 
@@ -18,8 +18,17 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--episodes", type=int, nargs="+", default=[10, 10_000])
 
 
-def gather(frames, episode, step, goal_step, generator):
-    """Return the batch of the given windows, as fast as NumPy alone can."""
+def first_examples(episodes):
+    """Return the number of the first example of each goal step from 1 on."""
+    offsets = np.maximum(np.minimum(np.arange(1, STEPS) + 1, TASK.horizon) - WINDOW, 0) + 1
+    return np.append(0, (offsets * episodes).cumsum())
+
+
+def gather(frames, firsts, examples, generator):
+    """Return the batch of the examples with these numbers, as fast as NumPy alone can."""
+    goal_step = firsts.searchsorted(examples, "right")
+    offset, episode = np.divmod(examples - firsts[goal_step - 1], len(frames))
+    step = goal_step - offset
     counts = np.minimum(goal_step + 1, WINDOW)[:, None]
     real = np.arange(WINDOW) < counts
     steps = np.minimum(step[:, None] + 1 - counts + np.arange(WINDOW), STEPS - 1)
@@ -43,11 +52,11 @@ def run(episodes, folder):
     frames = generator.integers(2, 60_000, (episodes, STEPS, FRAME), np.uint16)
     store = sl.build_episodes(frames, f"{folder}/{episodes}")
     fresh = partial(sl.Loader, store, TASK, batch_size=BATCH, drop_last=True)
-    samples = [
-        (b.rows, b.extra["step"], b.extra["goal_step"])
-        for b, _ in zip(fresh(), range(500), strict=False)
-    ]
-    places, batches = chain.from_iterable(repeat(samples)), chain.from_iterable(repeat(fresh()))
+    firsts, samples = first_examples(episodes), []
+    for batch in fresh().take(500):
+        step, goal_step = batch.extra["step"], batch.extra["goal_step"]
+        samples.append(firsts[goal_step - 1] + (goal_step - step) * episodes + batch.rows)
+    numbers, batches = cycle(samples), fresh().take(10**9)
 
     def agree(results):
         ours, theirs = results["seqloom"], results["NumPy gather"]
@@ -58,7 +67,7 @@ def run(episodes, folder):
 
     runs = {
         "seqloom": partial(next, batches),
-        "NumPy gather": lambda: gather(frames, *next(places), generator),
+        "NumPy gather": lambda: gather(frames, firsts, next(numbers), generator),
         "one write": partial(np.full, BATCH * ((2 * WINDOW + 1) * FRAME + WINDOW // 2), 1),
     }
     title = f"{episodes:,} episodes, {fresh().stats.examples:,} examples"

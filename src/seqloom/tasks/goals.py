@@ -12,6 +12,7 @@ from seqloom.errors import SeqloomError
 from seqloom.plan.orders import starts_of
 from seqloom.store.columns import VALUES, RaggedColumn
 from seqloom.store.store import Store
+from seqloom.tasks.buffers import Buffers
 from seqloom.tasks.task import Chosen, Costs, Examples, Filled, Setting, Task
 from seqloom.tasks.windows import (
     EPISODE,
@@ -115,7 +116,7 @@ class _Windows(Examples):
             )
         short = self._steps[self._steps < 2]
         self.costs = Costs(no_target=len(short), lost_tokens=int(short.sum()) * self._frame_size)
-        self._sources = _episode_sources(column)
+        self._sources, self._buffers = _episode_sources(column), Buffers()
         ends, self._alive, alive_starts = _episodes_by_length(self._steps)
 
         every_goal = task.goals == "all"
@@ -146,11 +147,9 @@ class _Windows(Examples):
         if task.goals != "all":
             discount = task.discount if task.goals == "geometric" else 1.0
             draw_goals(windows, chosen, self._steps, discount, key)
-        planes = np.empty((2, count, task.window * size), np.int64)
-        goal, discounts = (
-            np.empty((count, size), np.int64),
-            np.empty((count, task.window), np.float32),
-        )
+        planes = self._buffers.empty(2, count, task.window * size)
+        goal = np.empty((count, size), np.int64)
+        discounts = np.empty((count, task.window), np.float32)
         goal_token = -1 if task.goal_token is None else task.goal_token
         fill_windows(
             windows,

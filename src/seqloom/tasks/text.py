@@ -13,6 +13,7 @@ from seqloom.errors import SeqloomError
 from seqloom.plan.orders import starts_of
 from seqloom.store.columns import RaggedColumn
 from seqloom.store.store import Store
+from seqloom.tasks.buffers import Buffers
 from seqloom.tasks.fill import Table, fill, fill_values, take_rows
 from seqloom.tasks.pieces import MOST_ROWS, Framing, Pieces, join
 from seqloom.tasks.task import IGNORED, Chosen, Costs, Examples, Filled, Setting
@@ -111,7 +112,7 @@ class TextExamples(Examples):
         pad_to: PadTo,
     ) -> None:
         self.framing, self.limits, self.pack = framing, limits, setting.pack
-        self.costs = Costs()
+        self.costs, self._buffers = Costs(), [Buffers() for _ in limits]
         self.pad = stores[0].facts.pad or 0
         self.padding = {  # each input's side, and what pads it
             "input_ids": (0, self.pad),
@@ -168,7 +169,7 @@ class TextExamples(Examples):
             bounds = np.empty(len(chosen) + rows + width // limit.length + 1, np.int32)
         else:
             width, bounds, first_position = limit.width(widest), _NO_BOUNDS, -1
-        out = np.empty((planes, rows * width), np.int64)
+        out = self._buffers[side].empty(planes, rows * width)
         bound_count, longest = fill(
             pieces.table,
             self.framing.table,

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloom.compiled import kernel, prefetch
-from seqloom.randomness import below, philox, uniform
+from seqloom.compiled import helper, kernel, prefetch
+from seqloom.randomness import Word, below, philox, uniform
 from seqloom.tasks.fill import Ids, Table, copy_ids, set_all
 
 # The rows of `windows`, which has a column for each example of a batch.
@@ -66,7 +66,8 @@ def fill_windows(
             windows[GOAL_STEP, line],
             windows[FRAMES, line],
         )
-        prefetch(address + goal_step * frame * size)
+        if line + 1 < len(goals):
+            _prefetch_window(windows, sources, frame, line + 1)
         real = frames * frame
         ids, mask = planes[0, line], planes[1, line]
         copy_ids(address + (step + 1 - frames) * frame * size, size, ids[:real])
@@ -82,6 +83,18 @@ def fill_windows(
             discounts[line, place] = (
                 powers[goal_step - step + frames - 1 - place] if place < frames else 0
             )
+
+
+@helper
+def _prefetch_window(windows: Table, sources: Table, frame: int, line: int) -> None:
+    address, size = sources[windows[EPISODE, line]]
+    frame_bytes, stop = frame * size, windows[STEP, line] + 1
+    first = address + (stop - windows[FRAMES, line]) * frame_bytes
+    for offset in range(0, min(windows[FRAMES, line] * frame_bytes + 63, 4096), 64):
+        prefetch(first + offset)
+    goal = address + windows[GOAL_STEP, line] * frame_bytes
+    prefetch(goal)
+    prefetch(goal + 64)
 
 
 @kernel
@@ -100,13 +113,15 @@ def mask_goals(
     `positions` is scratch space of the same size.
     """
     for line, example in enumerate(chosen):
-        share = low + (high - low) * uniform(key, example, _RATE_DRAW)
+        share = low if low == high else low + (high - low) * uniform(key, example, _RATE_DRAW)
         count = round(share * len(maskable))
-        for place, position in enumerate(maskable):
-            positions[place] = position
+        for place in range(len(maskable)):
+            positions[place] = maskable[place]
         for block in range(0, count, 4):
             draws = philox(key, example, _FIRST_MASK_DRAW + block)
-            for place in range(block, min(block + 4, count)):
-                other = place + below(draws[place - block], len(positions) - place)
-                goals[line, positions[other]] = mask
-                positions[other] = positions[place]
+            for lane in range(4):
+                place = block + lane
+                if place < count:
+                    other = Word(place + below(draws[lane], len(positions) - place))
+                    goals[line, Word(positions[other])] = mask
+                    positions[other] = positions[Word(place)]
