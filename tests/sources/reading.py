@@ -1,6 +1,7 @@
 """Reads a whole source into plain Python, for the tests to compare."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
@@ -70,9 +71,14 @@ def saved(folder, name, content):
     return path
 
 
+@contextmanager
 def blocks_of(size):
     """Make files come in chunks of `size` bytes."""
-    return patch("seqloom.sources.streams.BLOCK_BYTES", size)
+    with (
+        patch("seqloom.sources.streams.BLOCK_BYTES", size),
+        patch("seqloom.sources.opening.BLOCK_BYTES", size),
+    ):
+        yield
 
 
 def as_file(format):

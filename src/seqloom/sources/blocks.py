@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 BLOCK_BYTES = 4 << 20
+MAX_BLOCK_ROWS = 1 << 16
 MAX_ROW_BYTES = 128 << 20
 MAX_NESTING = 100
 
@@ -66,6 +67,11 @@ class Part(Protocol):
 
     def blocks(self) -> Iterator[Block]:
         """Yield the rows in order. Raises SeqloomError for a fault that no skipping mends."""
+
+
+def rows_a_block(rows: int, size_bytes: int) -> int:
+    """Return how many rows fill a block, given the size of so many."""
+    return max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES * rows // max(size_bytes, 1)))
 
 
 def join_small(blocks: Iterable[Block]) -> Iterator[Block]:

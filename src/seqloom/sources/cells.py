@@ -109,6 +109,12 @@ def rows_where(mask: Any) -> list[int]:
     return rows
 
 
+def rows_holding(offsets: Any, items: Any) -> list[int]:
+    """Return the rows, ascending, in which these positions of a flat array lie."""
+    rows: list[int] = np.unique(np.searchsorted(offsets, items, "right") - 1).tolist()
+    return rows
+
+
 def _is_number(type: pa.DataType) -> bool:
     return bool(
         pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)
@@ -141,7 +147,7 @@ def _from_written_lists(cells: pa.Array, kind: Cells) -> tuple[pa.Array, Faults]
     lists, failed = parse_lists(text, quoted=kind is Cells.SENTENCES)
     if kind is Cells.IDS:
         ids, wrong = _ids_from_words(lists.values)
-        failed[_owners(lists.offsets.to_numpy(), wrong)] = True
+        failed[rows_holding(lists.offsets.to_numpy(), wrong)] = True
         lists = pa.LargeListArray.from_arrays(lists.offsets, ids)
     return lists, _unexpected(text, rows_where(failed), kind) | faults
 
@@ -160,12 +166,7 @@ def _from_lists(cells: pa.Array, kind: Cells) -> tuple[pa.Array, Faults]:
     else:
         return _empty(len(cells), kind), _unexpected(cells, rows_where(np.diff(offsets)), kind)
     lists = pa.LargeListArray.from_arrays(offsets, values)
-    return lists, _unexpected(cells, _owners(offsets, wrong), kind)
-
-
-def _owners(offsets: Any, items: list[int]) -> list[int]:
-    rows: list[int] = np.unique(np.searchsorted(offsets, items, "right") - 1).tolist()
-    return rows
+    return lists, _unexpected(cells, rows_holding(offsets, wrong), kind)
 
 
 def _ids_from_numbers(items: pa.Array) -> tuple[pa.Array, list[int]]:

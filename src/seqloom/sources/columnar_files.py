@@ -13,22 +13,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from seqloom.sources.assembly import assemble
-from seqloom.sources.blocks import BLOCK_BYTES, Block, Cells
+from seqloom.sources.blocks import BLOCK_BYTES, Block, Cells, rows_a_block
 from seqloom.sources.files import File
 from seqloom.sources.names import positions
+from seqloom.sources.opening import compression_of, open_raw, unpacked
 from seqloom.sources.options import Request
-from seqloom.sources.streams import Piece, compression_of, open_raw, unpacked
+from seqloom.sources.streams import Piece
 
-MAX_BLOCK_ROWS = 1 << 16
 _FIRST_BATCH_ROWS = 64
 
 # A file is opened several times running. Its copy goes when its source does.
 _last_copy: WeakKeyDictionary[File, Any] = WeakKeyDictionary()
-
-
-def rows_a_block(rows: int, size_bytes: int) -> int:
-    """Return how many rows fill a block, given the size of so many."""
-    return max(1, min(MAX_BLOCK_ROWS, BLOCK_BYTES * rows // max(size_bytes, 1)))
 
 
 class _ColumnarReader:

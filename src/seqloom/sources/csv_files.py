@@ -14,9 +14,10 @@ from seqloom.sources.csv_records import CELLS, RAGGED, START, STATE, UNCLOSED, D
 from seqloom.sources.files import File
 from seqloom.sources.kept import parse_written
 from seqloom.sources.names import positions, quoted
+from seqloom.sources.opening import changed
 from seqloom.sources.options import Request
 from seqloom.sources.scanning import Offsets, gather
-from seqloom.sources.streams import Chunk, Piece, changed, cut_pieces, read_chunks
+from seqloom.sources.streams import Chunk, Piece, cut_pieces, read_chunks
 
 _HINT = " If the file has no header, pass names=; if its cells are split wrongly, delimiter=."
 

@@ -11,9 +11,10 @@ from seqloom.sources.cells import utf8_fault
 from seqloom.sources.csv_records import CELLS, GOOD, START, Dialect, find_records
 from seqloom.sources.files import File
 from seqloom.sources.names import OBVIOUS, has_all, listed, loosely
+from seqloom.sources.opening import HEAD_BYTES
 from seqloom.sources.options import Request
 from seqloom.sources.scanning import Bytes
-from seqloom.sources.streams import HEAD_BYTES, Piece, read_chunks
+from seqloom.sources.streams import Piece, read_chunks
 
 MAX_COLUMNS = 100_000
 _SAMPLE_ROWS = 40

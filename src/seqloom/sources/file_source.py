@@ -17,8 +17,9 @@ from seqloom.sources.files import File, list_files
 from seqloom.sources.json_files import JsonReader
 from seqloom.sources.kept import WRITTEN_TYPES, parse_written
 from seqloom.sources.names import OBVIOUS, has_all, obvious, quoted
+from seqloom.sources.opening import open_raw
 from seqloom.sources.options import ReadOptions, Request
-from seqloom.sources.streams import Piece, open_raw
+from seqloom.sources.streams import Piece
 from seqloom.sources.text_files import TextReader
 
 _DELIMITED = ("csv", "tsv")

@@ -75,7 +75,7 @@ def list_files(paths: Sequence[Any], format: str | None) -> list[File]:
     for path in paths:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise SeqloomError(f"A source's paths must each name a file or folder, got {path!r}.")
-        with reading(_shown(os.fspath(path))):
+        with reading(_redacted(os.fspath(path))):
             files += _list(os.fspath(path), format)
     return files
 
@@ -95,7 +95,7 @@ def reading(name: str) -> Iterator[None]:
     except ImportError as error:
         raise SeqloomError(f"{name} needs a package that is not installed: {error}") from error
     except Exception as error:  # each file system and codec has exceptions of its own
-        cause = _shown(str(error)).rstrip(". \n") or type(error).__name__
+        cause = _redacted(str(error)).rstrip(". \n") or type(error).__name__
         raise SeqloomError(
             f"{name} cannot be read: {cause}. Check that it is whole, that it can be reached, "
             "and that its name or format= gives its real format."
@@ -109,12 +109,12 @@ def _list(given: str, format: str | None) -> Iterator[File]:
         system.invalidate_cache()  # an earlier listing would hide a change
     else:
         system, path = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(given))
-    found = _without_stores(system, _find(system, path, _shown(given)), path)
+    found = _without_stores(system, _find(system, path, _redacted(given)), path)
     for member in sorted(found):
         info = found[member]
         if info.get("islink"):
             info = system.info(os.path.realpath(member))
-        name = _shown(given if member == path else _name(system, member, given))
+        name = _redacted(given if member == path else _name(system, member, given))
         if info["type"] != "file":
             raise SeqloomError(f"{name} is not a regular file. Save it to one, and pass that.")
         stamp = [f"{key}={info[key]}" for key in _STAMP_KEYS if info.get(key)]
@@ -216,7 +216,7 @@ def _format(name: str) -> str:
     )
 
 
-def _shown(text: str) -> str:
+def _redacted(text: str) -> str:
     """Return text without the passwords and signatures of URLs, or bytes that are no text."""
     text = text.encode(errors="backslashreplace").decode()
     text = re.sub(r"(?<=://)[^/@\s]*:[^/@\s]*@", "", text)

@@ -11,9 +11,8 @@ import numpy as np
 
 from seqloom.errors import SeqloomError
 from seqloom.sources.assembly import RowFaults, assemble
-from seqloom.sources.blocks import BLOCK_BYTES, TOO_DEEP, Block, Cells, Part
+from seqloom.sources.blocks import BLOCK_BYTES, MAX_BLOCK_ROWS, TOO_DEEP, Block, Cells, Part
 from seqloom.sources.cells import expected
-from seqloom.sources.columnar_files import MAX_BLOCK_ROWS
 from seqloom.sources.files import format_named
 from seqloom.sources.names import has_all, lacks_columns, obvious, positions, quoted
 from seqloom.sources.options import ReadOptions, Request

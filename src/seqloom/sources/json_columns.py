@@ -11,10 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from seqloom.sources.blocks import Cells
-from seqloom.sources.cells import HALF_PAIR, Faults, as_text, expected, is_list, rows_where
+from seqloom.sources.cells import (
+    HALF_PAIR,
+    Faults,
+    as_text,
+    expected,
+    is_list,
+    rows_holding,
+    rows_where,
+)
 from seqloom.sources.json_cells import BOOLEAN, LIST, NULL, NUMBER, OBJECT, STRING, Found
 from seqloom.sources.kept import WRITTEN_TYPES, keep_values, kind_of, parse_written
-from seqloom.sources.scanning import buffers_of, gather
+from seqloom.sources.scanning import gather, raw_buffers
 from seqloom.sources.values import has_half_pair
 
 _LONG_INTEGER = re.compile(rb"(?<![.\d])\d{19}")
@@ -66,7 +74,7 @@ def _kept(cells: pa.Array, kinds: Any, kept_kind: str | None) -> tuple[pa.Array,
 
 def _values(cells: pa.Array, kinds: Any) -> tuple[list[Any], Faults]:
     text, faults = as_text(cells)
-    offsets, data = buffers_of(text)
+    offsets, data = raw_buffers(text)
     view, bounds, rounded = data.data, offsets.tolist(), _with_long_integers(text)
     values: list[Any] = [None] * len(text)
     for row, kind in enumerate(kinds.tolist()):
@@ -93,8 +101,8 @@ def _exactly(cell: memoryview) -> tuple[Any, str | None]:
 
 def _with_long_integers(text: pa.Array) -> set[int]:
     # Any run of 19 digits covers an aligned word of eight, and few cells have such a word.
-    offsets, data = buffers_of(text)
+    offsets, data = raw_buffers(text)
     is_digit = data[: offsets[-1] // 8 * 8] - np.uint8(ord("0")) < 10
     words = np.flatnonzero(is_digit.view(np.uint64) == 0x0101010101010101)
-    rows = np.unique(np.searchsorted(offsets, 8 * words, "right") - 1).tolist()
+    rows = rows_holding(offsets, 8 * words)
     return {row for row in rows if _LONG_INTEGER.search(data.data, *offsets[row : row + 2])}

@@ -8,8 +8,9 @@ from seqloom.errors import SeqloomError
 from seqloom.sources.files import File
 from seqloom.sources.json_records import AFTER_ARRAY, BARE, BEFORE_ARRAY, find_items
 from seqloom.sources.names import quoted
+from seqloom.sources.opening import HEAD_BYTES
 from seqloom.sources.scanning import Bytes, Offsets
-from seqloom.sources.streams import HEAD_BYTES, Chunk, Piece, read_chunks
+from seqloom.sources.streams import Chunk, Piece, read_chunks
 from seqloom.sources.text_files import lines
 
 # A first line that ends where no row can: the object goes on in the next lines.

@@ -14,9 +14,9 @@ from seqloom.sources.scanning import (
     SPACE,
     Bytes,
     Offsets,
-    buffers_of,
     byte_codes,
     find,
+    raw_buffers,
     skip_spaces,
 )
 from seqloom.sources.strings import FAILED, SMALL_U, byte_table, read_string
@@ -120,7 +120,7 @@ def parse_lists(cells: pa.Array, quoted: bool) -> tuple[pa.Array, NDArray[np.boo
     The items are strings if `quoted`, else bare words such as numbers. Also returns which cells
     hold no such list; those, and blank cells, come out empty.
     """
-    offsets, data = buffers_of(cells)
+    offsets, data = raw_buffers(cells)
     size = int(offsets[-1] - offsets[0])
     # An item takes two bytes at least, with its separator.
     out, ends = pa.allocate_buffer(size), np.empty(size // 2 + 2, np.int64)

@@ -153,8 +153,8 @@ def gather(data: Bytes, spans: Offsets) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(spans), [None, pa.py_buffer(offsets), out])
 
 
-def buffers_of(cells: pa.Array) -> tuple[Offsets, Bytes]:
-    """Return read-only views of a large string or binary array's offsets and bytes."""
+def raw_buffers(cells: pa.Array) -> tuple[Offsets, Bytes]:
+    """Return read-only views of a large string or binary array's offsets, and of all its bytes."""
     _, offsets, data = cells.buffers()
     if len(cells) == 0:
         offsets = bytes(8 * (cells.offset + 1))

@@ -1,12 +1,8 @@
 """A file's bytes, unpacked and as UTF-8, in chunks of whole rows that know their line numbers."""
 
 import codecs
-import io
-import lzma
-import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -16,17 +12,10 @@ import pyarrow as pa
 
 from seqloom.errors import SeqloomError
 from seqloom.sources.blocks import BLOCK_BYTES, MAX_ROW_BYTES, TOO_LONG
-from seqloom.sources.files import File, reading
+from seqloom.sources.files import File
+from seqloom.sources.opening import compression_of, open_raw, unpacked
 from seqloom.sources.scanning import CR, Bytes, Offsets, count_line_ends, find_lines
 
-HEAD_BYTES = 256 << 10  # what is read of a file to learn its layout
-
-_SIGNATURES = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\x50\x2a\x4d\x18": "zstd",
-    b"\xfd7zXZ\x00": "xz",
-}
 _UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|(?:[^\0]\0){4}|(?:\0[^\0]){4}")
 
 # Given the bytes so far and whether they end the file: how many of them are whole rows, and those.
@@ -68,51 +57,6 @@ class Chunk:
         return find_lines(self.data)[:, 0].copy()
 
 
-@contextmanager
-def open_raw(file: File) -> Iterator[tuple[Any, str | None]]:
-    """Open a file as it is stored, and name its compression, which its first bytes state.
-
-    Any failure while it is open becomes a refusal that names the file.
-    """
-    with reading(file.name), _open(file) as raw:
-        if file.can_seek:
-            if (os.fstat(raw.fileno()).st_size if file.is_local else raw.size) != file.size:
-                raise changed(file)
-            start = raw.read(6)
-            raw.seek(0)
-        else:
-            start = raw.peek(6)
-        yield (
-            raw,
-            next((name for sign, name in _SIGNATURES.items() if start.startswith(sign)), None),
-        )
-
-
-def changed(file: File) -> SeqloomError:
-    """Return the refusal of a file that is no longer what it was."""
-    return SeqloomError(f"{file.name} changed while it was being read. Let its writer finish.")
-
-
-def _open(file: File) -> Any:
-    if file.is_local:
-        return open(file.path, "rb")
-    if file.can_seek:
-        return file.system.open(file.path, "rb", block_size=HEAD_BYTES, cache_type="readahead")
-    return io.BufferedReader(_Download(file.system.open(file.path, "rb", block_size=0)))
-
-
-def unpacked(raw: Any, compression: str | None) -> Any:
-    """Return a reader of what `raw` holds."""
-    if compression is None:
-        return raw
-    buffered = pa.input_stream(raw, compression=None, buffer_size=BLOCK_BYTES // 4)
-    return (
-        lzma.LZMAFile(buffered)
-        if compression == "xz"
-        else pa.CompressedInputStream(buffered, compression)
-    )
-
-
 def cut_pieces(file: File, encoding: str | None, cuts: Iterable[int]) -> Iterator[Piece]:
     """Yield the pieces between `cuts`, or the whole of a file that must be read from its start."""
     start, size = 0, file.size or 0
@@ -122,12 +66,6 @@ def cut_pieces(file: File, encoding: str | None, cuts: Iterable[int]) -> Iterato
                 yield Piece(file, start, cut, cut - start)
                 start = cut
     yield Piece(file, start, None, size - start)
-
-
-def compression_of(file: File) -> str | None:
-    """Name a file's compression."""
-    with open_raw(file) as (_, compression):
-        return compression
 
 
 def read_chunks(
@@ -250,26 +188,3 @@ def _lines_before(file: File, offset: int) -> int:
         chunks = read_chunks(Piece(file, start, offset), None, lambda data, _: (len(data), None))
         known[offset] = known[start] + sum(count_line_ends(chunk.data) for chunk in chunks)
     return known[offset]
-
-
-class _Download(io.RawIOBase):
-    """A response's body as a raw stream, whose reads `io.BufferedReader` makes whole."""
-
-    def __init__(self, body: Any) -> None:
-        self._body, self._position = body, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._body.read(len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def tell(self) -> int:
-        return self._position
-
-    def close(self) -> None:
-        self._body.close()
-        super().close()

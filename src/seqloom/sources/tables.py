@@ -13,8 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
-from seqloom.sources.blocks import Block, Cells, Part
-from seqloom.sources.columnar_files import rows_a_block
+from seqloom.sources.blocks import Block, Cells, Part, rows_a_block
 from seqloom.sources.iterables import python_block, rough_size
 from seqloom.sources.names import listed, obvious, positions
 from seqloom.sources.options import ReadOptions, Request
