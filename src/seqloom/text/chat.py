@@ -12,17 +12,10 @@ from seqloom.text.chat_dialect import PROBE_TOOLS
 from seqloom.text.chat_renderer import ChatRenderer, Rendered
 from seqloom.text.chat_template import ChatTemplate, template_sources
 from seqloom.text.chat_turns import BadChat, parsed, read_tools, shown
-from seqloom.text.encoded import Encoded
+from seqloom.text.encoded import Encoded, patched_with_mask, refused, rows_without_target
 from seqloom.text.encoder import Encoder
 from seqloom.text.shield import ShieldedEncoder, literal_controls
-from seqloom.text.spans import (
-    Span,
-    SpanEncoder,
-    Spans,
-    patched_with_mask,
-    refused,
-    rows_without_target,
-)
+from seqloom.text.spans import Span, SpanEncoder, Spans
 
 Switches = tuple[tuple[str, bool], ...]
 

@@ -25,7 +25,7 @@ from seqloom.text.chat_dialect import (
     Dialect,
 )
 from seqloom.text.chat_template import Turn
-from seqloom.text.specials import any_of
+from seqloom.text.specials import any_or_never
 
 THINKING_TAGS = ("<think>", "</think>")
 
@@ -59,8 +59,8 @@ class Layout:
 
     def __init__(self, dialect: Dialect, added_tokens: Collection[str]) -> None:
         self._dialect, self.defers_content = dialect, dialect.defers_content
-        tokens = any_of(token for token in added_tokens if token.strip())
-        self._tag = re.compile(rf"{tokens or '(?!)'}|<[^<>\s]+>|\[[^\[\]\s]+\]")
+        tokens = any_or_never(token for token in added_tokens if token.strip())
+        self._tag = re.compile(rf"{tokens}|<[^<>\s]+>|\[[^\[\]\s]+\]")
         self._atom = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
         opener = self._opener("user")
         if opener is None:

@@ -11,12 +11,12 @@ from seqloom.text.chat_dialect import SYSTEM_ROLES, Dialect
 from seqloom.text.chat_layout import THINKING_TAGS, Layout
 from seqloom.text.chat_replies import find_replies
 from seqloom.text.chat_template import ChatTemplate, Turn
-from seqloom.text.chat_turns import BadChat, has_parts, read_turns
+from seqloom.text.chat_turns import REASONING_KEYS, BadChat, has_parts, read_turns
 from seqloom.text.shield import Shield
 from seqloom.text.spans import Span
-from seqloom.text.specials import any_of
+from seqloom.text.specials import any_or_never
 
-_SAID = ("content", "reasoning_content", "thinking", "reasoning")
+_SAID = ("content", *REASONING_KEYS)
 _UNSHOWN = {"tools": "list of tools", "system": "system turn"}
 
 
@@ -47,7 +47,7 @@ class ChatRenderer:
         # One search of a chat's JSON rules out that any of its strings needs a shield. Openings
         # keep the pattern short where a vocabulary has thousands of numbered special tokens.
         as_json = {orjson.dumps(text[:6]).decode()[1:-1] for text in self._strict.spellings}
-        self._suspect = re.compile((any_of(as_json) or "(?!)").encode())
+        self._suspect = re.compile(any_or_never(as_json).encode())
         self._unshown = {"tools"} if not self._dialect.shows_tools else set()
         self._unshown |= {"system"} - self._dialect.roles_shown
 

@@ -25,7 +25,6 @@ class ChatTemplate:
     """A template's `source` with the variables that every chat gets, and one fixed `now`."""
 
     def __init__(self, source: str, variables: Mapping[str, Any], now: datetime) -> None:
-        self.source = source
         self._template = _compiled(source)
         self._variables = {
             **self._template.globals,

@@ -15,7 +15,7 @@ _ROLE_OF = {role: role for role in ROLES} | {
     "function_call": "assistant",
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
@@ -113,7 +113,7 @@ def _turn(saved: Any, index: int, unanswered: deque[Any], dialect: Dialect) -> T
         turn["tool_calls"] = [turn.pop("function_call")]
     if isinstance(turn.get("content"), list) and (role not in TOOL_ROLES or has_parts(turn)):
         _read_parts(turn, dialect)
-    if reasoning := [turn[key] for key in _REASONING_KEYS if key in turn]:
+    if reasoning := [turn[key] for key in REASONING_KEYS if key in turn]:
         turn = {"thinking": reasoning[0], **turn, "reasoning_content": reasoning[0]}
     if (calls := parsed(turn.pop("tool_calls", None), "tool_calls", list)) and role == "assistant":
         _read_calls(turn, calls, index, dialect)

@@ -87,3 +87,33 @@ def patched(encoded: Encoded, rows: NDArray[np.int64], patch: Encoded) -> Encode
     order = np.arange(len(encoded))
     order[rows] = len(encoded) + np.arange(len(rows))
     return taken(joined([encoded, patch]), order)
+
+
+def patched_with_mask(encoded: Encoded, rows: NDArray[np.int64], patch: Encoded) -> Encoded:
+    """Return `encoded` with the ids and masks of `rows` replaced by the rows of `patch`."""
+
+    def bits(source: Encoded) -> Encoded:
+        return Encoded(np.asarray(source.loss_mask).view(np.uint8), source.offsets)
+
+    result = patched(encoded, rows, patch)
+    result.loss_mask = patched(bits(encoded), rows, bits(patch)).ids.view(np.bool_)
+    result.spelled = encoded.spelled
+    return result
+
+
+def rows_without_target(encoded: Encoded) -> NDArray[np.int64]:
+    """Return the rows whose mask holds no token."""
+    has_target = np.diff(encoded.offsets) > 0
+    starts = encoded.offsets[:-1][has_target]
+    has_target[has_target] = np.logical_or.reduceat(np.asarray(encoded.loss_mask), starts)
+    return np.flatnonzero(~has_target)
+
+
+def refused(encoded: Encoded, causes: dict[int, str]) -> Encoded:
+    """Return `encoded` with the rows of `causes` emptied and listed as bad."""
+    if causes:
+        rows = np.array(sorted(causes))
+        nothing = Encoded(encoded.ids[:0], np.zeros(len(rows) + 1, np.int64), np.zeros(0, np.bool_))
+        encoded = patched_with_mask(encoded, rows, nothing)
+        encoded.bad = dict(sorted(causes.items()))
+    return encoded

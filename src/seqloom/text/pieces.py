@@ -4,16 +4,24 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+from seqloom.text.encoded import offsets_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+IdBytes = tuple[NDArray[np.uint8], NDArray[np.int64]]  # every id's bytes, and their offsets
 
 # Thai and Lao, Myanmar, Khmer, kana, and Han: scripts that put no spaces between words.
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
     "\uff66-\uff9d\U00020000-\U0003ffff]"
 )
-_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 
 
 @cache
@@ -26,6 +34,29 @@ def byte_level_alphabet() -> dict[str, int]:
     others = sorted(set(range(256)) - set(visible))
     stand_ins = {chr(0x100 + step): byte for step, byte in enumerate(others)}
     return {chr(byte): byte for byte in visible} | stand_ins
+
+
+def bytes_of_ids(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> IdBytes:
+    """Return the bytes that each id stands for. They are a guess, to be checked against text."""
+    vocabulary = tokenizer.get_vocab()
+    tokens = np.full(vocab_size, "", object)
+    tokens[list(vocabulary.values())] = list(vocabulary)
+    if "▁" in vocabulary or "Ġ" not in vocabulary:  # not byte-level
+        pieces = [token.replace("▁", " ").encode() for token in tokens]
+        for byte in range(256):
+            if (index := vocabulary.get(f"<0x{byte:02X}>")) is not None:
+                pieces[index] = bytes([byte])
+        for index, added in tokenizer.added_tokens_decoder.items():
+            if added.content.strip("▁"):
+                pieces[index] = added.content.encode()
+        return np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces)))
+    alphabet = byte_level_alphabet()
+    for index, added in tokenizer.added_tokens_decoder.items():
+        tokens[index] = added.content.encode().decode("latin-1")
+    byte_of = np.arange(max(map(ord, alphabet)) + 1).astype(np.uint8)
+    byte_of[list(map(ord, alphabet))] = list(alphabet.values())
+    letters = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32)
+    return byte_of.take(letters, mode="clip"), offsets_of(list(map(len, tokens)))
 
 
 def starts_of_words(vocab: Mapping[str, int], inner_mark: str) -> NDArray[np.bool_]:
@@ -43,7 +74,7 @@ def starts_of_words(vocab: Mapping[str, int], inner_mark: str) -> NDArray[np.boo
 
 
 def _first(piece: str) -> str:
-    byte = _BYTE_PIECE.fullmatch(piece)
+    byte = BYTE_PIECE.fullmatch(piece)
     return _completed(bytes.fromhex(byte[1])) if byte else piece[:1]
 
 

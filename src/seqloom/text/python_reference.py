@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
 from seqloom.text.encoded import Encoded, from_rows
-from seqloom.text.specials import Spellings, any_of
+from seqloom.text.specials import Spellings, any_or_never
 
 
 class PythonReference:
@@ -19,8 +19,8 @@ class PythonReference:
         self._tokenizer, self._markers = tokenizer, spellings.markers
         barred = {} if parse_specials else spellings.controls
         self._barred = {at: text for text, at in barred.items() if at != spellings.unknown}
-        self._marker = re.compile(f"({any_of(self._markers) or '(?!)'})")
-        self._spelling = re.compile(any_of(barred) or "(?!)")
+        self._marker = re.compile(f"({any_or_never(self._markers)})")
+        self._spelling = re.compile(any_or_never(barred))
 
     def encode(self, texts: pa.Array) -> Encoded:
         """Return the ids of `texts`."""

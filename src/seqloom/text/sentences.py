@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from seqloom.errors import SeqloomError
 from seqloom.text.encoded import Encoded, offsets_of
 from seqloom.text.encoder import Encoder
-from seqloom.text.specials import any_of, token_id
+from seqloom.text.specials import any_or_never, token_id
 
 
 class SentenceEncoder:
@@ -62,7 +62,7 @@ class SentenceEncoder:
         ids = []
         for word in side.split(" "):
             known = word in whole or token_id(self._encoder.tokenizer, word) is not None
-            parts = [word] if known else re.split(f"({any_of(whole) or '(?!)'})", word)
+            parts = [word] if known else re.split(f"({any_or_never(whole)})", word)
             for part in filter(None, parts):
                 index = whole[part].id if part in whole else token_id(self._encoder.tokenizer, part)
                 if index is None:

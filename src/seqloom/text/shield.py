@@ -20,10 +20,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers.models import Unigram
 
-from seqloom.text.encoded import Encoded
+from seqloom.text.encoded import Encoded, patched_with_mask
 from seqloom.text.encoder import Encoder
-from seqloom.text.spans import Span, Spans, encode_by_offsets, patched_with_mask
-from seqloom.text.specials import any_of
+from seqloom.text.spans import Span, Spans, encode_by_offsets
+from seqloom.text.specials import any_of, any_or_never
 
 _ESCAPE = "\U0002a6d6"  # a rare letter: trimming and repr() leave it as it is
 BREAK, _ITSELF = _ESCAPE + "0", _ESCAPE + "1"
@@ -34,7 +34,7 @@ class Shield:
 
     def __init__(self, spellings: Iterable[str]) -> None:
         self.spellings = frozenset(text for text in spellings if len(text) > 1)
-        self.pattern = re.compile(any_of(self.spellings) or "(?!)")
+        self.pattern = re.compile(any_or_never(self.spellings))
         self._openings = re.compile(f"(?={self.pattern.pattern})(.)", re.DOTALL)
 
     def __call__(self, value: Any) -> Any:
@@ -52,7 +52,7 @@ class ShieldedEncoder:
 
     def __init__(self, encoder: Encoder, controls: Mapping[str, int]) -> None:
         self._encoder, self._controls = encoder, controls
-        self._pattern = re.compile(any_of(controls) or "(?!)")
+        self._pattern = re.compile(any_or_never(controls))
         self._nonce = uuid.uuid4().hex
 
     def encode(self, texts: list[str], spans: list[list[Span]]) -> Encoded:

@@ -2,22 +2,18 @@
 
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from seqloom.compiled import kernel
-from seqloom.text.encoded import Encoded, buffers_of, offsets_of, patched, taken
+from seqloom.text.encoded import Encoded, buffers_of, offsets_of, patched_with_mask, taken
 from seqloom.text.encoder import Encoder
-from seqloom.text.pieces import byte_level_alphabet
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from seqloom.text.pieces import IdBytes, bytes_of_ids
 
 Span = tuple[int, int]
-Pieces = tuple[NDArray[np.uint8], NDArray[np.int64]]  # every id's bytes, and their offsets
 
 TO_THE_END = 2**62  # a span that ends here takes in the rest of its text unread
 
@@ -69,8 +65,9 @@ class SpanEncoder:
         return patched_with_mask(encoded, rows, patch)
 
     @cached_property
-    def _pieces(self) -> Pieces:
-        return _spellings(self._encoder.tokenizer, self._encoder.facts.vocab_size or 0)
+    def _pieces(self) -> IdBytes:
+        # A wrong guess costs time, never a wrong mask.
+        return bytes_of_ids(self._encoder.tokenizer, self._encoder.facts.vocab_size or 0)
 
 
 def encode_by_offsets(
@@ -88,64 +85,11 @@ def encode_by_offsets(
     return encoded
 
 
-def patched_with_mask(encoded: Encoded, rows: NDArray[np.int64], patch: Encoded) -> Encoded:
-    """Return `encoded` with the ids and masks of `rows` replaced by the rows of `patch`."""
-
-    def bits(source: Encoded) -> Encoded:
-        return Encoded(np.asarray(source.loss_mask).view(np.uint8), source.offsets)
-
-    result = patched(encoded, rows, patch)
-    result.loss_mask = patched(bits(encoded), rows, bits(patch)).ids.view(np.bool_)
-    result.spelled = encoded.spelled
-    return result
-
-
-def rows_without_target(encoded: Encoded) -> NDArray[np.int64]:
-    """Return the rows whose mask holds no token."""
-    has_target = np.diff(encoded.offsets) > 0
-    starts = encoded.offsets[:-1][has_target]
-    has_target[has_target] = np.logical_or.reduceat(np.asarray(encoded.loss_mask), starts)
-    return np.flatnonzero(~has_target)
-
-
-def refused(encoded: Encoded, causes: dict[int, str]) -> Encoded:
-    """Return `encoded` with the rows of `causes` emptied and listed as bad."""
-    if causes:
-        rows = np.array(sorted(causes))
-        nothing = Encoded(encoded.ids[:0], np.zeros(len(rows) + 1, np.int64), np.zeros(0, np.bool_))
-        encoded = patched_with_mask(encoded, rows, nothing)
-        encoded.bad = dict(sorted(causes.items()))
-    return encoded
-
-
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:
     """Numba compiles anew for each mix of writable and read-only arrays, so give it one."""
     view = array.view()
     view.flags.writeable = False
     return view
-
-
-def _spellings(tokenizer: "PreTrainedTokenizerBase", vocab_size: int) -> Pieces:
-    """Return the bytes that each id stands for. A wrong guess costs time, never a wrong mask."""
-    vocabulary = tokenizer.get_vocab()
-    tokens = np.full(vocab_size, "", object)
-    tokens[list(vocabulary.values())] = list(vocabulary)
-    if "▁" in vocabulary or "Ġ" not in vocabulary:  # not byte-level
-        pieces = [token.replace("▁", " ").encode() for token in tokens]
-        for byte in range(256):
-            if (index := vocabulary.get(f"<0x{byte:02X}>")) is not None:
-                pieces[index] = bytes([byte])
-        for index, added in tokenizer.added_tokens_decoder.items():
-            if added.content.strip("▁"):
-                pieces[index] = added.content.encode()
-        return np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces)))
-    alphabet = byte_level_alphabet()
-    for index, added in tokenizer.added_tokens_decoder.items():
-        tokens[index] = added.content.encode().decode("latin-1")
-    byte_of = np.arange(max(map(ord, alphabet)) + 1).astype(np.uint8)
-    byte_of[list(map(ord, alphabet))] = list(alphabet.values())
-    letters = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32)
-    return byte_of.take(letters, mode="clip"), offsets_of(list(map(len, tokens)))
 
 
 @kernel

@@ -139,6 +139,11 @@ def any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=lambda text: (-len(text), text))))
 
 
+def any_or_never(spellings: Iterable[str]) -> str:
+    """Return `any_of`, or for no spellings a pattern that never matches, which Arrow refuses."""
+    return any_of(spellings) or "(?!)"
+
+
 def holding(texts: pa.Array, spellings: Iterable[str]) -> NDArray[np.bool_]:
     """Return, for each text, whether it holds one of `spellings`."""
     return matching(texts, any_of(spellings))

@@ -1,16 +1,13 @@
 """Ids back into bytes, one id at a time."""
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from seqloom.text.pieces import byte_level_alphabet
+from seqloom.text.pieces import BYTE_PIECE, byte_level_alphabet
 from seqloom.text.specials import control_tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Speller:
@@ -53,7 +50,7 @@ class Speller:
 
     def _raw(self, piece: str) -> bytes:
         """Return the bytes of a piece that may hold only part of a character."""
-        if match := _FALLBACK_BYTE.fullmatch(piece):
+        if match := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(match[1])
         try:
             return bytes(self._alphabet.get(letter, ord(letter)) for letter in piece)
