@@ -112,7 +112,10 @@ class Sampler:
         allowed: Any = None,
         uniform: Any = None,
     ) -> Draw:
-        """Draw as a call does, and also return log-probabilities and the model's `top` best."""
+        """Draw as a call does, and also return log-probabilities and the model's `top` best.
+
+        The other arguments and the errors are a call's. `Draw` gives the shapes.
+        """
         top = whole_number("top", top, 0, most=2**20)
         logits = _as_logits(logits)
         result: Draw = self._run(logits, history, allowed, uniform, SCORES, top)
@@ -126,15 +129,18 @@ class Sampler:
     def filter(self, logits: Array, history: Any = None, allowed: Any = None) -> Array:
         """Return the logits that a call would draw from, with a top of 0, and -inf where cut.
 
-        They are float64 for float64 logits, and otherwise float32. No row advances.
+        They have the shape of `logits`, and are float64 for float64 logits and otherwise float32.
+        The arguments are a call's. No row advances.
         """
         return self._run(logits, history, allowed, None, FILTERED, 0)
 
     def reset(self, history: Any = None) -> None:
-        """Clear the history and keep the streams. The next call may have any number of rows.
+        """Clear the history and keep the streams.
 
+        The next call may have any number of rows, unless options or seeds were given one a row.
         With `history`, such as the prompts, start from those ids instead: (n,) for one row,
-        (rows, n) or a list a row. Negative ids are padding.
+        (rows, n) or a list a row. Negative ids are padding. Ids that are no integers, or rows
+        that such options do not fit, are a SeqloomError.
         """
         if history is not None:
             history = np.atleast_2d(inputs.read_history(history, None)).astype(np.int64)
@@ -150,6 +156,7 @@ class Sampler:
         """Keep, drop or reorder rows, given their numbers or a boolean mask.
 
         A row takes its options, history and stream along. Each repeat of one gets a new stream.
+        A number that is no row's, or a mask of another length, is a SeqloomError.
         """
         with self._on_host():
             self._state.select(inputs.read_selection(rows, len(self._state.counters)))
@@ -160,7 +167,10 @@ class Sampler:
             return self._state.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Become the sampler that gave `state`, options included, on whatever device it was."""
+        """Become the sampler that gave `state`, options included, on whatever device it was.
+
+        Anything but what `state_dict` returned is a SeqloomError, and changes nothing.
+        """
         with self._on_host():
             self._state = State.load(state)
 

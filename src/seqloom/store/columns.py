@@ -57,7 +57,7 @@ class RaggedColumn:
         return map(self.__getitem__, range(len(self)))
 
     def mask(self, row: SupportsIndex) -> NDArray[np.bool_]:
-        """Return a row's loss mask, one flag a token."""
+        """Return a row's loss mask, one flag a token. A column with none raises SeqloomError."""
         shard, start, stop = self._locate(row)
         if shard.mask_bits is None:
             raise SeqloomError(f'Column "{self.name}" has no loss mask.')

@@ -102,6 +102,11 @@ class Manifest:
     shards: list[File] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
 
+    @property
+    def all_files(self) -> list[File]:
+        """The shards, and then the other files."""
+        return [*self.shards, *self.files]
+
     def encode(self) -> bytes:
         """Return the file's bytes. Its first key is the checksum of all that follows."""
         fields = {"format": FORMAT, "version": VERSION, **vars(self), "facts": self.facts.to_json()}

@@ -109,7 +109,7 @@ class Store:
         return whole if self._rows is None else checksum([whole.encode(), self._rows])
 
     def kept(self, name: str) -> pa.ChunkedArray:
-        """Return a kept column as Arrow."""
+        """Return a kept column as Arrow, a value a row. Any other name is a SeqloomError."""
         if name not in self.kept_columns:
             raise SeqloomError(
                 f"The store has no kept column {name!r}; its kept columns are "
@@ -118,7 +118,10 @@ class Store:
         return arrow_column(self._shards, self._columns[name], self._rows)
 
     def group_ids(self, name: str) -> pa.ChunkedArray:
-        """Return what `group=name` compares: a kept column, or the ids of a token column's rows."""
+        """Return what `group=name` compares: a kept column, or the ids of a token column's rows.
+
+        There is one value a row. A name that the store lacks is a SeqloomError.
+        """
         if name in self.token_columns:
             return token_keys(arrow_column(self._shards, self._columns[name], self._rows))
         return self.kept(name)
@@ -126,7 +129,8 @@ class Store:
     def select(self, rows: ArrayLike | slice) -> "Store":
         """Return a view of the rows at these indices, in their order, or under this boolean mask.
 
-        No token is copied. Indices may repeat, and negative ones count from the end.
+        No token is copied. Indices may repeat, and negative ones count from the end. An index out
+        of range, or a mask of another length than the store, is a SeqloomError.
         """
         chosen = chosen_rows(rows, len(self))
         return store_of(self._shards, chosen if self._rows is None else self._rows[chosen])
@@ -138,7 +142,8 @@ class Store:
 
         `held_out` is a share of the rows between 0 and 1, or an int for their number. Rows with
         the same value in the column `group` stay on one side, and the size is met as nearly as
-        that allows.
+        that allows. The same `seed` gives the same split. Raises SeqloomError for a size that would
+        leave a side empty, and for rows that are all in one group.
         """
         ids = None if group is None else self.group_ids(group)
         held = held_out_rows(len(self), held_out, seed, ids)

@@ -65,7 +65,7 @@ class StoredShards(Shards):
     def verify(self) -> None:
         current_manifest(Folder(str(self._data.parent)))
         self._check_sizes()
-        files, cores = [*self.manifest.shards, *self.manifest.files], core_count()
+        files, cores = self.manifest.all_files, core_count()
         with progress("Verifying", sum(file.size for file in files)) as advance:
             for size in map_ahead(self._check_contents, files, cores, 2 * cores):
                 advance(size)
@@ -86,7 +86,7 @@ class StoredShards(Shards):
         raise damaged(str(path), "its checksum does not match the manifest")
 
     def _check_sizes(self) -> None:
-        files = [*self.manifest.shards, *self.manifest.files]
+        files = self.manifest.all_files
         if not any(file.name == READERS for file in files):
             raise damaged(str(self._data.parent / MANIFEST), f"it does not list {READERS}")
         for file in files:

@@ -72,7 +72,7 @@ def make_current(folder: Folder, manifest: Manifest) -> None:
 
 def clear_up(folder: Folder, manifest: Manifest) -> None:
     """Delete what builds have left beside the current `manifest`, unless it is being read."""
-    listed = {file.name.partition("/")[0] for file in (*manifest.shards, *manifest.files)}
+    listed = {file.name.partition("/")[0] for file in manifest.all_files}
     strays = filter(DATA_ENTRY.fullmatch, folder.sizes(manifest.data).keys() - listed)
     folder.remove([f"{manifest.data}/{name}" for name in strays])
     names = folder.sizes().keys() - {manifest.data}
