@@ -174,6 +174,7 @@ def main():
     parser.add_argument("--models", nargs="+", help=".model files; by default, two trained here")
     parser.add_argument("--kobart", help="KoBART's tokenizer, to time on lists too")
     parser.add_argument("--sentences", type=Path, help="a text file of sentences for the lists")
+    parser.add_argument("--small", type=Path, help="a text file whose lines are the small source")
     options = parser.parse_args()
 
     print_setup("datasets", "tokenizers", "gigatoken", "sentencepiece")
@@ -181,6 +182,10 @@ def main():
     with SCRATCH as scratch:
         small = Path(scratch, "small.jsonl")
         small.write_bytes(b"".join(corpus_path().read_bytes().splitlines(True)[-SMALL_ROWS:]))
+        if options.small:
+            lines = filter(str.strip, options.small.read_text("utf-8-sig").splitlines())
+            rows = (json.dumps({"text": line}, ensure_ascii=False) + "\n" for line in lines)
+            small.write_text("".join(rows), "utf-8")
         for size in options.sizes:
             file = small if size == "small" else corpus_path()
             label = f"{file.stat().st_size / 1e6:.1f} MB of JSONL"

@@ -15,12 +15,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, get_linear_schedule_with
 
 import seqloom as sl
 
-CONTEXT, VOCABULARY, WARM_UP = 128, 2000, 40
+CONTEXT, WARM_UP = 128, 40
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("source", nargs="?", help="any file that seqloom.build reads")
 parser.add_argument("--text", help="its column, if it has several")
 parser.add_argument("--split", default="line", choices=["line", "paragraph", "file"])
+parser.add_argument("--vocab-size", type=int, default=2000, help="Chinese and Japanese need more")
 parser.add_argument("--steps", type=int, default=800)
 arguments = parser.parse_args()
 
@@ -72,7 +73,7 @@ def sample(model, tokenizer):
 
 
 try:
-    tokenizer = sl.SentencePieceTokenizer.train(source, vocab_size=VOCABULARY, **reading)
+    tokenizer = sl.SentencePieceTokenizer.train(source, vocab_size=arguments.vocab_size, **reading)
     with tempfile.TemporaryDirectory() as folder:
         store = sl.build(source, Path(folder, "corpus.loom"), tokenizer, **reading)
         print("\n" + sample(train(store), tokenizer))
