@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -74,3 +76,10 @@ def test_a_folder_with_no_model_is_refused(run_cli, tmp_path):
     status, _, error = run_cli("generate", tmp_path, "a")
     assert status == 1
     assert "did not load" in error
+
+
+def test_the_program_writes_nothing_to_a_log(saved):
+    program = "from seqloom.cli.start import start; start()"
+    command = [sys.executable, "-c", program, "generate", saved[0], "a"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (done.stdout[0], done.stderr) == ("a", "")

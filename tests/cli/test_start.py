@@ -17,3 +17,9 @@ def test_the_program_builds_without_importing_torch(tmp_path, hub_tokenizer):
     assert " transformers\n" in imports
     assert " torch._C\n" not in imports
     assert sl.Store(tmp_path / "a.loom")["text"][0].tolist() == tokenizer.encode("Warp and weft.")
+
+
+def test_a_warning_is_one_line():
+    program = "from seqloom.cli import start as s; s.main = lambda: s.warnings.warn('a'); s.start()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr == "seqloom: warning: a\n"

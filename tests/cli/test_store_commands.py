@@ -162,3 +162,20 @@ def test_export_refuses_what_it_would_lose(tmp_path, run_cli):
     ):
         assert message in run_cli("export", *arguments, "--to=megatron")[2]
     assert not [*tmp_path.glob("*.bin*"), *tmp_path.glob("*.idx*")]
+
+
+def test_a_prompts_line_feed_may_be_typed_as_an_escape(run_cli, tmp_path):
+    (source := tmp_path / "a.csv").write_text("q,a\nWhy\\n?,So\n")
+    flags = ["--tokenizer", "openai-community/gpt2", "--completion", r"{q}\nA: ", "a"]
+    assert run_cli("build", source, tmp_path / "a.loom", *flags)[0] == 0
+    store = sl.Store(tmp_path / "a.loom")
+    assert store.tokenizer.decode(store["a"][0]) == "Why\\n?\nA: So<|endoftext|>"
+
+
+def test_a_stray_name_is_not_taken_for_the_path(run_cli):
+    status, _, error = run_cli("build", "a.csv", "a.loom", "--text", "q", "a")
+    assert (status, "--text a,b" in error) == (1, True)
+
+
+def test_version(run_cli):
+    assert run_cli("--version")[:2] == (0, f"seqloom {sl.__version__}\n")

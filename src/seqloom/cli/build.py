@@ -37,7 +37,10 @@ def build(
     ] = None,
     completion: Annotated[
         tuple[str, str] | None,
-        _option("A prompt's column or format string, and the answer's column.", "PROMPT ANSWER"),
+        _option(
+            "A prompt's column or format string (\\n is a line feed), and the answer's column.",
+            "PROMPT ANSWER",
+        ),
     ] = None,
     end_token: Annotated[bool, typer.Option(help="Close a completion with the end token.")] = True,
     ids: Annotated[list[str] | None, _option("Columns that hold ids already.")] = None,
@@ -75,6 +78,11 @@ def build(
     if len(paths) < 2:
         raise SeqloomError("Give a source and then the store's path: seqloom build a.jsonl a.loom")
     *sources, path = paths
+    if len(sources) > 1 and sources[-1].endswith(".loom") and not path.endswith(".loom"):
+        raise SeqloomError(
+            f"{path!r} comes after {sources[-1]!r}, and so would be the store's path. Separate an "
+            "option's names with commas, as in --text a,b."
+        )
     roles = _pairs("--special-ids", options.comma_separated(special_ids), "pad=0") or {}
     frames = [entry.partition("=") for entry in sentences or ()]
     given = {
@@ -83,7 +91,7 @@ def build(
         "sentences": {name: frame or None for name, _, frame in frames} or None,
         "chat": chat,
         "chat_template": chat_template,
-        "completion": completion,
+        "completion": completion and (completion[0].replace("\\n", "\n"), completion[1]),
         "end_token": end_token,
         "ids": options.comma_separated(ids),
         "loss_mask": loss_mask,

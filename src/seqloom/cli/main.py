@@ -1,9 +1,11 @@
 """The `seqloom` command. A command's file imports the library only once it runs."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from seqloom import __version__
 from seqloom.cli.build import build
 from seqloom.cli.export import export
 from seqloom.cli.generate import generate
@@ -28,6 +30,21 @@ app.command()(verify)
 app.command()(export)
 app.command()(train_tokenizer)
 app.command()(generate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"seqloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
