@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerCallback
+from transformers import AutoTokenizer, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerCallback
 
 import seqloom as sl
 from seqloom.hf import Trainer, TrainerMixin
@@ -296,3 +296,16 @@ def test_only_the_trainer_needs_accelerate(monkeypatch):
     assert callable(sl.hf.check_packing)
     with pytest.raises(sl.SeqloomError, match=r"seqloom\[trainer\]"):
         sl.hf.Trainer()
+
+
+def test_a_saved_model_has_the_stores_tokenizer(tmp_path):
+    store = sl.build({"text": ["a b"]}, None, "openai-community/gpt2")
+    loader = sl.Loader(sl.mix([(store, 1)]), sl.Causal(), batch_size=1)
+    trainer = Trainer(tiny_model(next(iter(KINDS))), arguments(tmp_path), loader)
+    trainer.save_model()
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("a b") == store["text"][0].tolist()
+    assert trainer.processing_class is None
+    with pytest.raises(sl.SeqloomError, match="train_loader="):
+        Trainer(trainer.model, loader)
+    with pytest.raises(sl.SeqloomError, match="from_pretrained"):
+        sl.hf.generate("a-name", torch.tensor([[1]]), sl.Sampler())

@@ -90,3 +90,13 @@ def test_a_mix_is_read_only_through_its_plan(store):
     assert list(map(whole, planned)) == list(
         map(whole, sl.Loader(mixed, sl.Causal(), batch_size=4))
     )
+
+
+def test_arguments_in_the_wrong_place_are_named(store):
+    dataset = sl.Dataset(store, sl.Causal())
+    with pytest.raises(sl.SeqloomError, match="not as sampler="):
+        list(DataLoader(dataset, sampler=dataset.batch_sampler(batch_size=2)))
+    with pytest.raises(sl.SeqloomError, match=r"store\[column\]\.lengths"):
+        sl.BatchSampler(lengths=store["ids"], batch_size=2)
+    with pytest.raises(sl.SeqloomError, match="length by keyword"):
+        sl.Dataset(store, sl.Causal(512))

@@ -84,6 +84,11 @@ def generate(model: Any, input_ids: torch.Tensor | None, sampler: Sampler, **kwa
     Raises:
         SeqloomError: for an argument that would choose tokens in the sampler's place.
     """
+    if not hasattr(model, "generation_config"):
+        raise SeqloomError(
+            f"model must be a transformers model that generates, got {type(model).__name__}. "
+            "Load one with AutoModelForCausalLM.from_pretrained(name)."
+        )
     if not (input_ids is None or (torch.is_tensor(input_ids) and input_ids.ndim > 1)):
         found = getattr(input_ids, "shape", type(input_ids).__name__)
         raise SeqloomError(

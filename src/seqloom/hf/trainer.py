@@ -16,6 +16,7 @@ from seqloom.hf.ranks import loader_for
 from seqloom.hf.run import Extent, Run
 from seqloom.loading.batch import Batch
 from seqloom.loading.loader import Loader
+from seqloom.loading.mix import Mix
 
 
 class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
@@ -131,6 +132,15 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
             self._run.save(Path(self._get_output_dir(trial=trial), name))
         super()._save_checkpoint(model, trial)
 
+    def _save(self, *arguments: Any, **options: Any) -> None:
+        """Save the store's tokenizer with the model, as transformers saves a collator's."""
+        tokenizer = self.processing_class
+        if tokenizer is None and self.train_loader is not None:
+            store = self.train_loader.store
+            tokenizer = (store.stores[0] if isinstance(store, Mix) else store).tokenizer
+        with _setting(self, processing_class=tokenizer):
+            super()._save(*arguments, **options)
+
     # Evaluation
 
     def get_eval_dataloader(self, eval_dataset: Loader | str | None = None) -> Loader:
@@ -218,6 +228,8 @@ class Trainer(TrainerMixin):
         eval_loader: Loader | dict[str, Loader] | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(args, Loader):
+            raise SeqloomError("args must be TrainingArguments. Pass the Loader as train_loader=.")
         for name in ("train_dataset", "eval_dataset", "data_collator"):
             if options.get(name) is not None:
                 raise SeqloomError(

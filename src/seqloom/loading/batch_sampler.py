@@ -18,7 +18,9 @@ from seqloom.plan.arranging import Groups, SplitGroups
 from seqloom.plan.planner import make_plan
 from seqloom.plan.schedule import Schedule
 from seqloom.plan.tiling import TiledPlan
+from seqloom.store.columns import RaggedColumn
 from seqloom.store.manifest import checksum
+from seqloom.store.store import Store
 
 _LONGEST = 2**31 - 1
 
@@ -173,6 +175,10 @@ class FlatSampler:
 
 
 def _checked(lengths: Any, batching: Batching) -> NDArray[np.int32]:
+    if isinstance(lengths, Store | RaggedColumn):
+        raise SeqloomError(
+            f"lengths must be one whole number a row, got {lengths!r}. Pass store[column].lengths."
+        )
     try:
         values = as_arrow(lengths).to_numpy(zero_copy_only=False)
     except (pa.ArrowException, OverflowError) as error:

@@ -89,6 +89,11 @@ class Dataset(torch.utils.data.Dataset[Item]):
         if isinstance(indices, Planned):
             return self._planned_items(indices, indices.ticket.chosen)
         chosen, count = np.array(indices, np.int64), len(self)
+        if chosen.ndim != 1:
+            raise SeqloomError(
+                "The dataset got a list where an index belongs. Give the DataLoader a batch "
+                "sampler as batch_sampler=, not as sampler=."
+            )
         if len(chosen) and isinstance(first := indices[0], PlannedIndex):
             return self._planned_items(first.planned, chosen)
         if isinstance(self.store, Mix):

@@ -98,6 +98,8 @@ def token_column(store: Store, name: str | None, option: str = "column") -> Ragg
     names = store.token_columns
     if name is None and len(names) != 1:
         raise SeqloomError(f"The store's token columns are {names}. Name one with {option}=.")
+    if isinstance(name, int):
+        raise SeqloomError(f"{option}={name} must name one of {names}. Give a length by keyword.")
     if name is not None and name not in names:
         raise SeqloomError(f"{option}={name!r} is not among the store's token columns, {names}.")
     column: RaggedColumn = store[names[0] if name is None else name]
