@@ -243,3 +243,30 @@ def test_a_store_inside_its_source_folder_is_not_read_as_data(tmp_path):
     for source in (tmp_path, tmp_path, f"{tmp_path}/**/*.jsonl"):
         store = sl.build(source, tmp_path / "out", **options)
         assert (len(store), store.counts["bad_rows"]) == (1, 1)
+
+
+@pytest.mark.parametrize("kind", ["hub", "sentencepiece"])
+def test_the_stores_tokenizer_has_the_template_that_made_its_rows(
+    kind, tmp_path, hub_tokenizer, prose
+):
+    tokenizer = hub_tokenizer("openai-community/gpt2")
+    if kind == "sentencepiece":
+        tokenizer = sl.SentencePieceTokenizer.train({"text": prose[:200]}, 400)
+    template = TEMPLATE.replace("<|endoftext|>", tokenizer.eos_token)
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    for path in (None, tmp_path / "chats"):
+        store = sl.build([{"messages": chat}], path, tokenizer, chat_template=template)
+        ids = store.tokenizer.apply_chat_template(chat)["input_ids"]
+        assert ids == store["messages"][0].tolist()
+    assert tokenizer.chat_template is None
+
+
+def test_slips_that_would_give_other_rows_are_refused(tmp_path):
+    store = sl.build({"ids": [[5], [6], [7]], "reward": [1, 0, 1]}, ids="ids", keep="reward")
+    with pytest.raises(sl.SeqloomError, match="values == 1"):
+        store.select(store["reward"])
+    with pytest.raises(sl.SeqloomError, match="must name a column"):
+        store.split(1, group=store["reward"])
+    np.savez(tmp_path / "walks.npz", obs=np.ones((2, 2), int))
+    with pytest.raises(sl.SeqloomError, match="build_episodes"):
+        sl.build(tmp_path / "walks.npz")

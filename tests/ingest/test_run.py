@@ -81,8 +81,10 @@ def test_no_other_build_reuses_or_replaces_a_store(tmp_path, hub_tokenizer):
     fingerprint = sl.build(**same).fingerprint
     retemplated = copy.copy(gpt2)
     retemplated.chat_template = "{{ messages }}"
-    tokenizers = {"tokenizer": grown}, {"tokenizer": retemplated}
-    for change in ({"source": other}, *tokenizers, {"keep": "n"}, {"bad_rows": "skip"}):
+    sl.build(source, tmp_path / "plain", gpt2, text="text")
+    with pytest.raises(sl.SeqloomError, match="overwrite=True"):  # its copy would be stale
+        sl.build(source, tmp_path / "plain", retemplated, text="text")
+    for change in ({"source": other}, {"tokenizer": grown}, {"keep": "n"}, {"bad_rows": "skip"}):
         with pytest.raises(sl.SeqloomError, match="overwrite=True"):
             sl.build(**same | change)
     assert sl.build(**same | {"text": ["text"]}).fingerprint == fingerprint

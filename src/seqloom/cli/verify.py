@@ -10,7 +10,7 @@ def verify(path: options.StorePath, json: options.Json = False) -> None:
 
     store = Store(path)
     store.verify()
-    files = [*store.manifest.shards, *store.manifest.files]
+    files = store.manifest.all_files
     size = sum(file.size for file in files)
     if json:
         options.print_json({"path": str(store.path), "files": len(files), "bytes": size})

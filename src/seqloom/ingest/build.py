@@ -1,5 +1,6 @@
 """build: a source, through a tokenizer, into a store."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -104,6 +105,9 @@ def build(
             encoder = Encoder(tokenizer, markers=markers, special_text=special_text or "literal")
         facts = encoder.facts if encoder else describe(tokenizer)
     recipe = Recipe(request, encoder, facts)
+    if chat_template is not None:  # a model must be prompted by the template that it learnt
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = recipe.template
 
     def identity() -> str | None:
         # Unsaid, `special_text` is literal, and only adds a question.

@@ -11,9 +11,10 @@ from seqloom.errors import SeqloomError
 from seqloom.ingest.recordings import BLOCK_TOKENS, Recording, Stretch, recordings_of
 from seqloom.ingest.rows import Rows, Tally
 from seqloom.ingest.run import Job, run
+from seqloom.offsets import offsets_of
 from seqloom.store.manifest import Column, digest_of
 from seqloom.store.store import Store
-from seqloom.text.encoded import Encoded, offsets_of
+from seqloom.text.encoded import Encoded
 from seqloom.text.facts import TokenizerFacts
 
 FRAMES = "frames"

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from seqloom.errors import SeqloomError
+from seqloom.offsets import offsets_of
 from seqloom.store.manifest import Column
 from seqloom.store.tables import common_type
-from seqloom.text.encoded import offsets_of
 
 
 def plain(name: str, cells: pa.Array | list[object]) -> pa.Array:

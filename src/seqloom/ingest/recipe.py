@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from seqloom.errors import SeqloomError
 from seqloom.ingest.given import given_ids
 from seqloom.ingest.kept import plain
 from seqloom.ingest.request import Request
 from seqloom.ingest.rows import ASKED_ROWS, Rows, SpecialCounter, Tally, take_rows
+from seqloom.sources.assembly import filtered
 from seqloom.sources.blocks import BadRow, Block, Cells
 from seqloom.store.manifest import Column
 from seqloom.text.encoded import Encoded
@@ -112,7 +111,7 @@ class Recipe:
             good = np.ones(count, np.bool_)
             good[list(faults)] = False
             tokens = {name: take_rows(encoded, good) for name, encoded in tokens.items()}
-            kept = {name: _filtered(cells, good) for name, cells in kept.items()}
+            kept = {name: filtered(cells, good) for name, cells in kept.items()}
         return Rows(
             tokens,
             {name: self._count_special(encoded) for name, encoded in tokens.items()},
@@ -153,7 +152,3 @@ def _encode(encoder: Any, name: str, columns: Columns) -> Encoded:
 def _encode_chats(chats: Any, name: str, side: tuple[str, ...], columns: Columns) -> Encoded:
     encoded: Encoded = chats.encode(columns[name], {key: columns[key] for key in side})
     return encoded
-
-
-def _filtered(cells: pa.Array | list[object], good: Any) -> pa.Array | list[object]:
-    return list(compress(cells, good)) if isinstance(cells, list) else cells.filter(good)

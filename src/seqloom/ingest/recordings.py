@@ -175,4 +175,7 @@ def _as_array(place: str, values: Any) -> NDArray[Any]:
     try:
         return np.asarray(values)
     except ValueError:
-        raise SeqloomError(f"{place} has frames of unequal width. Pad all to one width.") from None
+        raise SeqloomError(
+            f"{place} has frames of unequal width. Pad all to one width; or, if these are episodes "
+            "of one token a step, give each an axis with x[:, None]."
+        ) from None

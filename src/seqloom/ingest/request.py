@@ -7,8 +7,7 @@ from typing import Any
 
 from seqloom.checks import column_names, one_of
 from seqloom.errors import SeqloomError
-
-CHAT_COLUMNS = ("messages", "conversations")
+from seqloom.sources.names import CHAT_COLUMNS
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
-from seqloom.text.encoded import Encoded, offsets_of
+from seqloom.offsets import offsets_of
+from seqloom.text.encoded import Encoded
 
 COUNTS = ("bad_rows", "blank_rows", "empty_cells", "spelled_rows")
 ASKED_ROWS = 10_000  # the rows that decide whether text looks pre-rendered

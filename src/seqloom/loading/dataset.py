@@ -140,7 +140,10 @@ class Dataset(torch.utils.data.Dataset[Item]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> "PlannedSampler":
-        """Return a batch sampler with which a DataLoader gives the very batches of a `Loader`."""
+        """Return a batch sampler with which a DataLoader gives the very batches of a `Loader`.
+
+        Its options, and its refusals of them, are the Loader's.
+        """
         batching = Batching(
             batch_size, max_tokens, pack, group, split_groups, shuffle, seed, drop_last
         )

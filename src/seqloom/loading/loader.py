@@ -68,7 +68,10 @@ class Loader(StoreWalk[Batch]):
         )
 
     def for_rank(self, rank: int, world_size: int, accumulate: int = 1) -> Self:
-        """Return a loader of the same epochs for this rank, at epoch 0. The plan is shared."""
+        """Return a loader of the same epochs for this rank, at epoch 0. The plan is shared.
+
+        A rank outside the world, or an `accumulate` under 1, is a SeqloomError.
+        """
         other = self._fresh_copy()
         other.ranks = check_ranks(rank, world_size)
         other.accumulate = whole_number("accumulate", accumulate)

@@ -56,11 +56,14 @@ class BatchMaker:
     ) -> Batch:
         """Return the batch of these examples. By default it is a whole step."""
         filled = self.examples.fill(chosen, key)
-        batch, array, tensor = Batch(filled.inputs), None, None
+        batch, array, tensor = Batch.__new__(Batch), None, None  # it has no attributes to inherit
         for name, value in filled.inputs.items():
-            if type(value) is np.ndarray:  # flash attention's two bounds are one array
-                batch[name] = tensor = tensor if value is array else torch.from_numpy(value)
-                array = value
+            if value is not array:  # flash attention's two bounds are one array
+                array, tensor = (
+                    value,
+                    torch.from_numpy(value) if type(value) is np.ndarray else value,
+                )
+            batch[name] = tensor
         if filler:
             chosen, extra = chosen[:0], {name: values[:0] for name, values in filled.extra.items()}
             filled = Filled(filled.inputs, filled.rows[:0], filled.spans[:0], 0, extra)

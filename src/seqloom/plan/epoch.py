@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from seqloom.offsets import offsets_of
 from seqloom.plan.cutting import INSIDE_UNIT, MAY_CUT
-from seqloom.plan.orders import Indices, Starts, shuffled_range, starts_of, take_runs
+from seqloom.plan.orders import Indices, Starts, shuffled_range, take_runs
 
 
 class Epoch:
@@ -118,7 +119,7 @@ class ListedEpoch(Epoch):
         )
         flags = None if self.flags is None else take_runs(self.flags, starts, runs)
         order = take_runs(self.order, starts, runs)  # the last run is of dropped examples
-        return ListedEpoch(order, starts_of(np.diff(self.starts)[batches]), flags)
+        return ListedEpoch(order, offsets_of(np.diff(self.starts)[batches]), flags)
 
     def resized(self, count: int) -> "ListedEpoch":
         """Return `count` batches, by dropping the last ones or by splitting them.

@@ -14,17 +14,6 @@ Starts = NDArray[np.int64]  # where each run of a flat array begins, then where 
 AHEAD = 24  # places; in a random order, what lies there is fetched before it is needed
 
 
-def starts_of(lengths: NDArray[np.integer]) -> Starts:
-    """Return the boundaries of consecutive runs.
-
-    lengths  3 2 4
-    starts   0 3 5 9
-    """
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
-    return starts
-
-
 def sort_by(keys: NDArray[np.integer]) -> tuple[Indices, Starts]:
     """Return the indices sorted stably by key, and where each key from 0 up starts in them."""
     keys = np.ascontiguousarray(keys, np.int32)

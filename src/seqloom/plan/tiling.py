@@ -10,9 +10,10 @@ from collections import Counter
 import numpy as np
 
 from seqloom.errors import SeqloomError
+from seqloom.offsets import offsets_of
 from seqloom.plan.cutting import INSIDE_UNIT, MAY_CUT
 from seqloom.plan.epoch import Epoch, ListedEpoch
-from seqloom.plan.orders import Indices, permutation, shuffle_runs, sort_by, starts_of, take_runs
+from seqloom.plan.orders import Indices, permutation, shuffle_runs, sort_by, take_runs
 from seqloom.randomness import derive_key
 
 Pattern = tuple[int, ...]  # the sizes of a batch's groups
@@ -48,14 +49,14 @@ class TiledPlan:
     def epoch(self, number: int) -> Epoch:
         key = derive_key(self._seed, "tiles", number)
         batches = np.append(permutation(self._full, key), np.int32(self._full))
-        sizes = take_runs(self._sizes, starts_of(self._groups_a_batch), batches)
+        sizes = take_runs(self._sizes, offsets_of(self._groups_a_batch), batches)
         shuffled = self._groups.copy()
         shuffle_runs(shuffled, self._size_starts, derive_key(key, "groups"), 0)
         groups = np.empty_like(shuffled)
         groups[sort_by(sizes)[0]] = shuffled
         order = take_runs(self._members, self._group_starts, groups)
         flags = np.full(len(order), INSIDE_UNIT, np.uint8)
-        flags[starts_of(sizes)[:-1]] = MAY_CUT
+        flags[offsets_of(sizes)[:-1]] = MAY_CUT
         starts = np.minimum(np.arange(self.batch_count + 1) * self._batch_size, len(order))
         return ListedEpoch(order, starts, flags)
 

@@ -43,7 +43,7 @@ def assemble(
     good[list(faults)] = False
     rows = np.flatnonzero(good)
     if len(rows) < count:
-        columns = {name: _filter(column, good) for name, column in columns.items()}
+        columns = {name: filtered(column, good) for name, column in columns.items()}
     return Block(
         columns,
         lambda row: place(int(rows[row])),
@@ -85,5 +85,6 @@ def _sizes(column: Any) -> NDArray[Any]:
     return ~np.asarray(column.is_null(nan_is_null=True))
 
 
-def _filter(column: Any, good: NDArray[np.bool_]) -> Any:
+def filtered(column: Any, good: NDArray[np.bool_]) -> Any:
+    """Return the good cells of an Arrow column or a list."""
     return list(compress(column, good)) if isinstance(column, list) else column.filter(good)

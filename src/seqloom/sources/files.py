@@ -206,6 +206,8 @@ def _name(system: Any, member: str, given: str) -> str:
 def _format(name: str) -> str:
     if format := format_named(name):
         return format
+    if name.lower().endswith((".npy", ".npz")):
+        raise SeqloomError(f"{name} holds NumPy arrays. Store episodes with build_episodes.")
     if _ARCHIVE.search(_COMPRESSED.sub("", name.lower())):
         raise SeqloomError(
             f"{name} is an archive or a workbook. Unpack it, or save it as CSV, and pass that."

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from seqloom.errors import SeqloomError
 from seqloom.sources.options import Request
 
-OBVIOUS = ("text", "messages", "conversations")
+CHAT_COLUMNS = ("messages", "conversations")
+OBVIOUS = ("text", *CHAT_COLUMNS)
 
 _PANDAS_INDEX = re.compile(r"\s*|Unnamed: \d+(\.\d+)?|__index_level_\d+__")
 

@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
+from seqloom.offsets import offsets_of
 from seqloom.progress import progress
 from seqloom.store.columns import RaggedColumn
 from seqloom.store.folder import RemoteFolder, folder_at
 from seqloom.store.store import Store
-from seqloom.text.encoded import offsets_of
 from seqloom.threads import map_ahead
 
 TYPE_CODES = {"uint16": 8, "int32": 4}

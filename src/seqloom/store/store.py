@@ -122,6 +122,11 @@ class Store:
 
         There is one value a row. A name that the store lacks is a SeqloomError.
         """
+        if not isinstance(name, str):
+            raise SeqloomError(
+                f"group must name a column, got a {type(name).__name__}. Keep the ids in the "
+                "store with keep=."
+            )
         if name in self.token_columns:
             return token_keys(arrow_column(self._shards, self._columns[name], self._rows))
         return self.kept(name)

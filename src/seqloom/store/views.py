@@ -29,6 +29,11 @@ def chosen_rows(rows: Any, count: int) -> NDArray[np.int64]:
                 f"select got a mask of {len(chosen):,} flags for {count:,} rows. Give one a row."
             )
         return np.flatnonzero(chosen)
+    if len(chosen) == count > 2 and chosen.min() >= 0 and chosen.max() <= 1:
+        raise SeqloomError(
+            f"select got a 0 or a 1 for each of the {count:,} rows, which as indices would repeat "
+            "the first two. To use them as a mask, pass values == 1."
+        )
     for index in (int(chosen.min()), int(chosen.max())) if len(chosen) else ():
         if not -count <= index < count:
             raise SeqloomError(f"select got index {index}, and the store has {count:,} rows.")

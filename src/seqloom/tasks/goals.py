@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from seqloom.checks import one_of, optional_number, real_number, whole_number
 from seqloom.errors import SeqloomError
-from seqloom.plan.orders import starts_of
+from seqloom.offsets import offsets_of
 from seqloom.store.columns import VALUES, RaggedColumn
 from seqloom.store.store import Store
 from seqloom.tasks.buffers import Buffers
@@ -130,7 +130,7 @@ class _Windows(Examples):
         frames = np.minimum(reach, task.window)
         per_step = alive_counts * (reach - frames + 1 if every_goal else 1)
         counts = per_step * np.diff(bounds)
-        self._firsts = starts_of(counts)
+        self._firsts = offsets_of(counts)
         self._runs = np.stack([steps, per_step, alive_starts[lists], alive_counts, frames], axis=1)
         self._powers = (task.discount ** np.arange(farthest)).astype(np.float32)
 
@@ -225,4 +225,4 @@ def _episodes_by_length(
     for length in lengths:
         alive = alive[steps[alive] >= length]
         lists.append(alive)
-    return lengths, np.concatenate(lists), starts_of(np.array([len(alive) for alive in lists]))
+    return lengths, np.concatenate(lists), offsets_of(np.array([len(alive) for alive in lists]))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from seqloom.checks import one_of, whole_number
 from seqloom.errors import SeqloomError
-from seqloom.plan.orders import starts_of
+from seqloom.offsets import offsets_of
 from seqloom.store.columns import RaggedColumn
 from seqloom.store.store import Store
 from seqloom.tasks.buffers import Buffers
@@ -122,7 +122,7 @@ class TextExamples(Examples):
             "labels": (-1, IGNORED),
         }
         parts = [self._with_targets(self.list_examples(store), store) for store in stores]
-        self.source_starts = starts_of(np.array([len(part.rows) for part in parts]))
+        self.source_starts = offsets_of(np.array([len(part.rows) for part in parts]))
         self.rows = _joined([part.rows for part in parts])
         self.targets = _joined([part.targets for part in parts])
         self.sides = [join(side) for side in zip(*(part.sides for part in parts), strict=True)]

@@ -9,13 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from seqloom.errors import SeqloomError
-from seqloom.text.encoded import (
-    Encoded,
-    offsets_of,
-    patched_with_mask,
-    refused,
-    rows_without_target,
-)
+from seqloom.offsets import offsets_of
+from seqloom.text.encoded import Encoded, patched_with_mask, refused, rows_without_target
 from seqloom.text.encoder import Encoder
 from seqloom.text.shield import BREAK, Shield, ShieldedEncoder, literal_controls
 from seqloom.text.spans import TO_THE_END, SpanEncoder, Spans

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+
+from seqloom.offsets import offsets_of
 
 
 @dataclass
@@ -30,15 +32,6 @@ class Encoded:
     def rows_with(self, wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
         """Return the rows, ascending, that hold an id at which `wanted` (like ids) is true."""
         return np.unique(np.searchsorted(self.offsets, np.flatnonzero(wanted), "right") - 1)
-
-
-def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
-    """Return the bounds of rows laid end to end.
-
-    lengths  3 2 4
-    offsets  0 3 5 9
-    """
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def buffers_of(texts: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from seqloom.text.encoded import Encoded, buffers_of, from_rows, interleaved, offsets_of
+from seqloom.offsets import offsets_of
+from seqloom.text.encoded import Encoded, buffers_of, from_rows, interleaved
 from seqloom.text.reference import FastReference
 from seqloom.text.specials import Spellings, holding
 from seqloom.threads import core_count

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from seqloom.text.encoded import offsets_of
+from seqloom.offsets import offsets_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
-from seqloom.text.encoded import Encoded, from_rows, offsets_of
+from seqloom.offsets import offsets_of
+from seqloom.text.encoded import Encoded, from_rows
 from seqloom.text.sentencepiece_engine import SPACE
 from seqloom.text.sentencepiece_model import Piece, pieces_of
 from seqloom.threads import core_count

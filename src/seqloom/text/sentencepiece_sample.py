@@ -12,7 +12,7 @@ from seqloom.checks import column_names, one_of, whole_number
 from seqloom.errors import SeqloomError
 from seqloom.progress import progress
 from seqloom.sources.blocks import BadRow, Block, Cells
-from seqloom.sources.names import OBVIOUS
+from seqloom.sources.names import CHAT_COLUMNS
 from seqloom.sources.source import Source
 from seqloom.text.chat_turns import BadChat, parsed, shown
 
@@ -42,7 +42,7 @@ def columns_to_read(source: Source, text: Names, sentences: Names, chat: Names) 
     if columns:
         return columns
     name = source.obvious_column()
-    is_chat = name.strip().lower() in set(OBVIOUS) - {"text"}
+    is_chat = name.strip().lower() in CHAT_COLUMNS
     return {name: Cells.OBJECT if is_chat else Cells.TEXT}
 
 

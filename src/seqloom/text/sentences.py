@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from seqloom.errors import SeqloomError
-from seqloom.text.encoded import Encoded, offsets_of
+from seqloom.offsets import offsets_of
+from seqloom.text.encoded import Encoded
 from seqloom.text.encoder import Encoder
 from seqloom.text.specials import any_or_never, token_id
 

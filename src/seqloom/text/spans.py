@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from seqloom.compiled import kernel
-from seqloom.text.encoded import Encoded, buffers_of, offsets_of, patched_with_mask, taken
+from seqloom.offsets import offsets_of
+from seqloom.text.encoded import Encoded, buffers_of, patched_with_mask, taken
 from seqloom.text.encoder import Encoder
 from seqloom.text.pieces import IdBytes, bytes_of_ids
 

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from seqloom.offsets import offsets_of
 from seqloom.text.cuts import Cuts, pipeline_cuts, steps_of
-from seqloom.text.encoded import Encoded, batch_bounds, offsets_of
+from seqloom.text.encoded import Encoded, batch_bounds
 from seqloom.text.reference import FastReference
 from seqloom.text.specials import Spellings, Whole, holding
 
