@@ -58,12 +58,11 @@ class BatchMaker:
         filled = self.examples.fill(chosen, key)
         batch, array, tensor = Batch.__new__(Batch), None, None  # it has no attributes to inherit
         for name, value in filled.inputs.items():
-            if value is not array:  # flash attention's two bounds are one array
-                array, tensor = (
-                    value,
-                    torch.from_numpy(value) if type(value) is np.ndarray else value,
-                )
-            batch[name] = tensor
+            if type(value) is np.ndarray:
+                if value is not array:  # flash attention's two bounds are one array
+                    array, tensor = value, torch.from_numpy(value)
+                value = tensor
+            batch[name] = value
         if filler:
             chosen, extra = chosen[:0], {name: values[:0] for name, values in filled.extra.items()}
             filled = Filled(filled.inputs, filled.rows[:0], filled.spans[:0], 0, extra)
@@ -85,6 +84,7 @@ class BatchMaker:
 
     def _read_extra(self, chosen: Chosen, filled: Filled) -> dict[str, Any]:
         extra: dict[str, Any] = dict(filled.extra)
+        sources = self.sources_of(chosen)
         for name in self._kept:
             if name in self._token_values and isinstance(self.examples, TextExamples):
                 shape = filled.inputs["input_ids"].shape
@@ -93,7 +93,7 @@ class BatchMaker:
                 )
                 extra[name] = torch.from_numpy(values)
             else:
-                extra[name] = self._row_values(name, filled.rows, self.sources_of(chosen))
+                extra[name] = self._row_values(name, filled.rows, sources)
         return extra
 
     def _row_values(

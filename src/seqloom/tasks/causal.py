@@ -44,7 +44,7 @@ class Causal(Task):
 
 class _CausalExamples(TextExamples):
     def __init__(self, task: Causal, stores: Sequence[Store], setting: Setting) -> None:
-        self._task, self._grouped = task, setting.grouped
+        self._task = task
         facts = stores[0].facts
         framing = Framing(facts.prefix[:1], () if facts.end is None else (facts.end,))
         limit = Limit.of("max_length", task.max_length, task.pad_to, facts, setting)
@@ -63,7 +63,7 @@ class _CausalExamples(TextExamples):
             self.framing,
             self.limits[0],
             self._task.overflow,
-            self._grouped,
+            self.grouped,
             False,
             self.costs,
         )
@@ -71,8 +71,7 @@ class _CausalExamples(TextExamples):
 
     def fill(self, chosen: Chosen, key: int) -> Filled:
         planes, spans, flash = self.write(0, chosen, 3, ignore_first=bool(self.pack))
-        marks = "position_ids" if self.pack else "attention_mask"
-        inputs = {"input_ids": planes[0], marks: planes[1], "labels": planes[2], **flash}
+        inputs = self.labelled(planes, flash)
         if self.pack:  # with a cache, transformers lets the examples see each other
             inputs["use_cache"] = False
         return self.filled(inputs, chosen, spans)

@@ -57,7 +57,7 @@ class Masked(Task):
 
 class _MaskedExamples(TextExamples):
     def __init__(self, task: Masked, stores: Sequence[Store], setting: Setting) -> None:
-        self._task, self._grouped = task, setting.grouped
+        self._task = task
         facts = stores[0].facts
         if facts.mask is None:
             raise SeqloomError(
@@ -81,7 +81,7 @@ class _MaskedExamples(TextExamples):
         task, column = self._task, token_column(store, self._task.column)
         pieces = whole_rows(column, self.framing)
         rows, pieces = fit_rows(
-            pieces, self.framing, self.limits[0], task.overflow, self._grouped, True, self.costs
+            pieces, self.framing, self.limits[0], task.overflow, self.grouped, True, self.costs
         )
         content = pieces.lengths - self.framing.sizes[pieces.frames]
         counts = np.minimum(np.rint(task.rate * content).clip(1), content).astype(np.int32)
@@ -113,9 +113,7 @@ class _MaskedExamples(TextExamples):
             key,
             work,
         )
-        marks = "position_ids" if self.pack else "attention_mask"
-        inputs = {"input_ids": ids, marks: planes[1], "labels": labels, **flash}
-        return self.filled(inputs, chosen, spans)
+        return self.filled(self.labelled(planes, flash), chosen, spans)
 
 
 def _kinds_of_ids(stores: Sequence[Store], task: Masked) -> Kinds:

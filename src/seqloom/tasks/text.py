@@ -112,6 +112,7 @@ class TextExamples(Examples):
         pad_to: PadTo,
     ) -> None:
         self.framing, self.limits, self.pack = framing, limits, setting.pack
+        self.grouped = setting.grouped
         self.costs, self._buffers = Costs(), [Buffers() for _ in limits]
         self.pad = stores[0].facts.pad or 0
         self.padding = {  # each input's side, and what pads it
@@ -192,6 +193,11 @@ class TextExamples(Examples):
                 "max_length_k": longest,
             }
         return out.reshape(planes, rows, width), spans, flash
+
+    def labelled(self, planes: NDArray[np.int64], flash: dict[str, Any]) -> dict[str, Any]:
+        """Return the inputs of a batch of one side, from what `write` gave."""
+        marks = "position_ids" if self.pack else "attention_mask"
+        return {"input_ids": planes[0], marks: planes[1], "labels": planes[2], **flash}
 
     def filled(self, inputs: dict[str, Any], chosen: Chosen, spans: Table) -> Filled:
         """Return `inputs` with what is known of their examples."""
